@@ -1,0 +1,1 @@
+"""Engines for Tokenport. The seam is `protocol`, `capabilities`, `errors` and `registry`."""

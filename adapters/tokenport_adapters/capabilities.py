@@ -1,0 +1,47 @@
+"""What a job needs of an engine. A capability is named after the request field that needs it."""
+
+from tokenport_adapters.protocol import Job, Sampling
+
+_NEUTRAL = Sampling()
+# Every engine takes a temperature, so it is no capability.
+_SAMPLING = tuple(name for name in Sampling.__struct_fields__ if name != "temperature")
+
+CAPABILITIES = frozenset(
+    {
+        *_SAMPLING,
+        "seed",
+        "ignore_eos",
+        "stop_token_ids",
+        "cache_salt",
+        "logprobs",
+        "top_logprobs",
+        "logprobs_mode=temperature",
+        "logprobs_mode=processed",
+        "prompt_logprobs",
+        "prompt_logprobs+temperature",
+        "next",
+    }
+)
+
+
+def needs(job: Job) -> set[str]:
+    """The capabilities without which the job's answer would be wrong. Neutral values need none."""
+    scoring = job.scoring
+    wanted = {
+        "seed": job.seeded,
+        "ignore_eos": job.ignore_eos,
+        "stop_token_ids": job.stop_token_ids,
+        "cache_salt": job.cache_salt,
+        "logprobs": job.logprobs is not None,
+        "top_logprobs": job.logprobs or (scoring and scoring.top),
+        f"logprobs_mode={job.logprobs_mode}": job.logprobs_mode != "raw",
+        "prompt_logprobs": scoring and scoring.start < len(job.prompt),
+        "prompt_logprobs+temperature": scoring and scoring.temperature != 1,
+        "next": scoring and scoring.next,
+    }
+    return changed_fields(job.sampling) | {name for name, needed in wanted.items() if needed}
+
+
+def changed_fields(sampling: Sampling) -> set[str]:
+    """The sampling values, temperature apart, that are not neutral."""
+    return {name for name in _SAMPLING if getattr(sampling, name) != getattr(_NEUTRAL, name)}

@@ -1,0 +1,17 @@
+"""How an engine fails. Each message is written for the person who will read it."""
+
+
+class LoadError(Exception):
+    """A model cannot be served as configured. For the operator: may hold paths and addresses."""
+
+
+class EngineError(Exception):
+    """A sequence failed inside an engine. For the client: holds no path, address or key."""
+
+
+class EngineUnavailable(EngineError):
+    """The engine went away. Another replica, or a later try, may succeed."""
+
+
+class JobRefused(EngineError):
+    """The job itself cannot be completed, on this engine or any other."""

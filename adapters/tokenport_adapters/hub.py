@@ -1,0 +1,58 @@
+"""Finds a model's files in a folder or on the Hugging Face hub."""
+
+from pathlib import Path
+
+from tokenport_adapters.errors import LoadError
+
+
+def is_gguf_file(source: str) -> bool:
+    return source.lower().endswith(".gguf") and not Path(source).is_dir()
+
+
+def folder_with(source: str, patterns: list[str], revision: str | None) -> Path:
+    """A folder that holds those of the source's files that match, downloading them if need be."""
+    if Path(source).is_dir():
+        return Path(source)
+    _refuse_missing_path(source)
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(source, revision=revision, allow_patterns=patterns))
+    except Exception as error:
+        raise _hub_error(source, error) from error
+
+
+def file_names(source: str, revision: str | None) -> list[str]:
+    """The source's files; if the hub cannot be reached, those of them downloaded before."""
+    if Path(source).is_dir():
+        return _files_under(Path(source))
+    _refuse_missing_path(source)
+    from huggingface_hub import list_repo_files, snapshot_download
+
+    try:
+        return list(list_repo_files(source, revision=revision))
+    except Exception as error:
+        try:
+            cached = snapshot_download(source, revision=revision, local_files_only=True)
+        except Exception:
+            raise _hub_error(source, error) from error
+        return _files_under(Path(cached))
+
+
+def _files_under(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
+def _refuse_missing_path(source: str) -> None:
+    if Path(source).is_file():
+        raise LoadError(f"'{source}' is a file, but a folder or a hub id is needed here")
+    if source.startswith((".", "/", "~")) or is_gguf_file(source):
+        raise LoadError(f"'{source}' does not exist")
+
+
+def _hub_error(source: str, error: Exception) -> LoadError:
+    cause = str(error).strip().partition("\n")[0]
+    return LoadError(
+        f"'{source}' is not a folder, and the Hugging Face hub did not give it: {cause} "
+        "Check the name and revision, and set HF_TOKEN if the model is gated or private."
+    )

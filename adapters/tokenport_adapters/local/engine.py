@@ -1,0 +1,77 @@
+"""A local engine as the gateway sees it: a worker process that is restarted when it dies."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+
+from tokenport_adapters.errors import EngineUnavailable, LoadError
+from tokenport_adapters.local.connection import WorkerConnection
+from tokenport_adapters.local.messages import Load
+from tokenport_adapters.local.options import LocalOptions
+from tokenport_adapters.protocol import EngineInfo, Job, Status, Step
+from tokenport_adapters.registry import ReplicaSpec
+
+log = logging.getLogger(__name__)
+
+_LONGEST_PAUSE = 60.0
+
+
+class LocalEngine:
+    local = True
+
+    def __init__(self, loader: str, spec: ReplicaSpec, options: LocalOptions) -> None:
+        self.status = Status("loading")
+        self.info: EngineInfo | None = None
+        self._load = Load(loader, spec)
+        self._step_timeout = options.step_timeout
+        self._worker: WorkerConnection | None = None
+        self._supervisor: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        self._supervisor = asyncio.create_task(self._supervise(await self._start_worker()))
+
+    async def close(self) -> None:
+        self.status = Status("down", "shut down")
+        if self._supervisor:
+            self._supervisor.cancel()
+            with suppress(asyncio.CancelledError):
+                await self._supervisor
+        if self._worker:
+            await self._worker.close()
+
+    def generate(self, job: Job) -> AsyncGenerator[Step, None]:
+        if self._worker is None or self.status.state != "ready":
+            raise EngineUnavailable("its worker process is not running")
+        return self._worker.generate(job)
+
+    async def _start_worker(self) -> WorkerConnection:
+        worker = self._worker = await WorkerConnection.open()
+        try:
+            self.info = await worker.load(self._load)
+        except LoadError:
+            await worker.close()
+            raise
+        self.status = Status("ready")
+        return worker
+
+    async def _supervise(self, worker: WorkerConnection) -> None:
+        name = self._load.spec.name
+        while True:
+            await worker.relay(self._step_timeout)
+            self.status = Status("down", "its worker process died")
+            log.error("%s: the worker %s; restarting it", name, await worker.close())
+            worker = await self._restart_worker()
+            log.info("%s: the worker is back", name)
+
+    async def _restart_worker(self) -> WorkerConnection:
+        pause = 1.0
+        while True:
+            self.status = Status("loading", "restarting its worker process")
+            try:
+                return await self._start_worker()
+            except (LoadError, OSError) as error:
+                self.status = Status("down", "its worker process failed to restart")
+                log.error("%s: %s; next try in %g s", self._load.spec.name, error, pause)
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)

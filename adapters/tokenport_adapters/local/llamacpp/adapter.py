@@ -1,0 +1,49 @@
+"""The llama.cpp engine's options, under llama-cpp-python's names."""
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from tokenport_adapters.local.engine import LocalEngine
+from tokenport_adapters.local.options import LocalOptions
+from tokenport_adapters.registry import Adapter, ReplicaSpec, require_extra
+
+CacheType = Literal["f32", "f16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
+
+
+class LlamaCppOptions(LocalOptions):
+    max_sequences: int = Field(16, ge=1, le=256)
+    filename: str | None = None
+    revision: str | None = None
+    n_gpu_layers: int = Field(-1, ge=-1)
+    split_mode: Literal["none", "layer", "row", "tensor"] | None = None
+    main_gpu: NonNegativeInt | None = None
+    tensor_split: list[NonNegativeFloat] | None = Field(None, max_length=16)
+    use_mmap: bool = True
+    use_mlock: bool = False
+    n_ctx: PositiveInt | None = None
+    n_batch: PositiveInt = 512
+    n_ubatch: PositiveInt | None = None
+    n_threads: PositiveInt | None = None
+    n_threads_batch: PositiveInt | None = None
+    rope_scaling_type: Literal["none", "linear", "yarn", "longrope"] | None = None
+    rope_freq_base: PositiveFloat | None = None
+    rope_freq_scale: PositiveFloat | None = None
+    yarn_ext_factor: float | None = None
+    yarn_attn_factor: float | None = None
+    yarn_beta_fast: float | None = None
+    yarn_beta_slow: float | None = None
+    yarn_orig_ctx: PositiveInt | None = None
+    type_k: CacheType | None = None
+    type_v: CacheType | None = None
+    flash_attn: bool | None = None
+    offload_kqv: bool | None = None
+
+
+def _create(spec: ReplicaSpec) -> LocalEngine:
+    require_extra("llamacpp", "llama_cpp", "joblib")
+    options = LlamaCppOptions.model_validate(spec.options)
+    return LocalEngine(f"{__package__}.load:load", spec, options)
+
+
+ADAPTER = Adapter(_create, LlamaCppOptions)

@@ -1,0 +1,52 @@
+"""Float32 GELU for llama.cpp on a CPU.
+
+ggml reads GELU from a float16 table even in a float32 model, which moves GPT-2's logprobs by about
+1e-2. Its evaluation callback lets us compute those nodes again.
+"""
+
+import ctypes
+import math
+from typing import Any
+
+import llama_cpp
+import numpy as np
+from llama_cpp._ggml import libggml
+
+from tokenport_adapters.local.arrays import Array
+
+_INPUT_NODES = (b"ffn_up-", b"ffn_up_b-")
+_GELU_NODE = b"ffn_gelu-"
+
+
+def _bind(name: str, result: Any) -> Any:
+    return ctypes.CFUNCTYPE(result, ctypes.c_void_p)((name, libggml))
+
+
+_name = _bind("ggml_get_name", ctypes.c_char_p)
+_count = _bind("ggml_nelements", ctypes.c_int64)
+_data = _bind("ggml_get_data_f32", ctypes.POINTER(ctypes.c_float))
+
+
+class ExactGelu:
+    def __init__(self) -> None:
+        self.was_needed = False
+        self.callback = llama_cpp.ggml_backend_sched_eval_callback(self._on_node)
+        self._input: Array = np.empty(0, dtype=np.float32)
+
+    def _on_node(self, node: int, asking: bool, _: Any) -> bool:
+        """Asked first whether to stop at a node, and called again once it is computed."""
+        name = _name(node)
+        if asking:
+            return bool(name.startswith((*_INPUT_NODES, _GELU_NODE)) and _count(node))
+        values = np.ctypeslib.as_array(_data(node), (_count(node),))
+        if name.startswith(_INPUT_NODES):
+            # A copy, because GELU overwrites its input.
+            self._input = values.copy()
+        elif values.shape == self._input.shape:
+            x = self._input
+            exact = 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x)))
+            # Anything beyond float16's rounding means that the node had another input.
+            if np.allclose(exact, values, rtol=4e-3, atol=1e-3):
+                values[:] = exact
+                self.was_needed = True
+        return True

@@ -1,0 +1,154 @@
+"""Loads a GGUF file with the replica's options."""
+
+import ctypes
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+from tqdm import tqdm
+
+from tokenport_adapters.capabilities import CAPABILITIES
+from tokenport_adapters.errors import LoadError
+from tokenport_adapters.local.llamacpp import native
+from tokenport_adapters.local.llamacpp.adapter import LlamaCppOptions
+from tokenport_adapters.local.llamacpp.files import find_gguf
+from tokenport_adapters.local.llamacpp.gelu import ExactGelu
+from tokenport_adapters.local.llamacpp.runner import LlamaCppRunner
+from tokenport_adapters.local.options import usable_cores
+from tokenport_adapters.local.runner import Capacity, Feed
+from tokenport_adapters.protocol import EngineInfo
+from tokenport_adapters.registry import ReplicaSpec
+
+# llama.cpp allocates its whole cache at once, which for 128k tokens can outweigh the model.
+_LONGEST_DEFAULT_CONTEXT = 32_768
+_PASSED_AS_THEY_ARE = (
+    *("rope_freq_base", "rope_freq_scale", "offload_kqv", "yarn_orig_ctx"),
+    *("yarn_ext_factor", "yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow"),
+)
+
+
+def load(spec: ReplicaSpec) -> LlamaCppRunner:
+    options = LlamaCppOptions.model_validate(spec.options)
+    path = find_gguf(spec.source, options.filename, options.revision or spec.revision)
+    model = _load_weights(path, options)
+    info = _describe(model, path, _context_length(model, options, spec))
+    cache_tokens = options.cache_size(info.context_length)
+    batch_tokens = min(options.n_batch, cache_tokens)
+    capacity = Capacity(min(options.max_sequences, batch_tokens), cache_tokens, batch_tokens)
+    exact = info.precision == "f32"
+    params = context_params(options, capacity, exact)
+    on_cpu = options.n_gpu_layers == 0 or not llama_cpp.llama_supports_gpu_offload()
+    if exact and on_cpu:
+        gelu = ExactGelu()
+        runner = LlamaCppRunner(model, params, info, capacity, gelu.callback)
+        runner.forward([Feed(0, 0, [0], 1)])
+        runner.cut(0, 0)
+        if gelu.was_needed:
+            return runner
+        # The callback slows every pass, and only a new context can be rid of it.
+        runner.close()
+    return LlamaCppRunner(model, context_params(options, capacity, exact), info, capacity)
+
+
+def model_params(options: LlamaCppOptions) -> Any:
+    params = llama_cpp.llama_model_default_params()
+    params.n_gpu_layers = options.n_gpu_layers
+    modes = [mode for mode, on in (("mmap", options.use_mmap), ("mlock", options.use_mlock)) if on]
+    params.load_mode = _constant("LLAMA_LOAD_MODE", "_".join(modes) or "none")
+    if options.split_mode:
+        params.split_mode = _constant("LLAMA_SPLIT_MODE", options.split_mode)
+    if options.main_gpu is not None:
+        params.main_gpu = options.main_gpu
+    if options.tensor_split:
+        shares = ctypes.c_float * llama_cpp.llama_max_devices()
+        params.tensor_split = shares(*options.tensor_split)
+    return params
+
+
+def context_params(options: LlamaCppOptions, capacity: Capacity, exact: bool) -> Any:
+    """With `exact`, the defaults keep float32 throughout: llama.cpp's own would lose 5e-3."""
+    params = llama_cpp.llama_context_default_params()
+    # One cache for all sequences: only then can they share a part of it.
+    params.kv_unified = params.swa_full = True
+    params.n_ctx, params.n_seq_max = capacity.cache_tokens, capacity.slots
+    params.n_batch = capacity.batch_tokens
+    params.n_ubatch = options.n_ubatch or params.n_ubatch
+    params.n_threads = options.n_threads or usable_cores()
+    params.n_threads_batch = options.n_threads_batch or params.n_threads
+    default_type = "f32" if exact and not options.flash_attn else "f16"
+    params.type_k = _constant("GGML_TYPE", options.type_k or default_type)
+    params.type_v = _constant("GGML_TYPE", options.type_v or default_type)
+    flash = options.flash_attn
+    if flash is None and exact and options.type_v in (None, "f32", "f16"):
+        flash = False
+    flash_type = {None: "auto", True: "enabled", False: "disabled"}[flash]
+    params.flash_attn_type = _constant("LLAMA_FLASH_ATTN_TYPE", flash_type)
+    if options.rope_scaling_type:
+        params.rope_scaling_type = _constant("LLAMA_ROPE_SCALING_TYPE", options.rope_scaling_type)
+    for name in _PASSED_AS_THEY_ARE:
+        if (value := getattr(options, name)) is not None:
+            setattr(params, name, value)
+    return params
+
+
+def _constant(family: str, name: str) -> int:
+    return int(getattr(llama_cpp, f"{family}_{name.upper()}"))
+
+
+def _load_weights(path: Path, options: LlamaCppOptions) -> Any:
+    if options.n_gpu_layers > 0 and not llama_cpp.llama_supports_gpu_offload():
+        raise LoadError(
+            f"n_gpu_layers is {options.n_gpu_layers}, but llama-cpp-python finds no GPU. Remove "
+            "the option, or rebuild it for yours, as with CMAKE_ARGS=-DGGML_CUDA=on"
+        )
+    params = model_params(options)
+    layout = "{l_bar}{bar}| {elapsed}"
+    with tqdm(desc=f"Loading {path.name}", total=100, bar_format=layout) as bar:
+
+        def show(fraction: float, _: Any) -> bool:
+            bar.update(round(100 * fraction) - bar.n)
+            return True
+
+        params.progress_callback = llama_cpp.llama_progress_callback(show)
+        model = native.open_model(path, params)
+    architecture = native.metadata(model, "general.architecture")
+    bidirectional = native.metadata(model, f"{architecture}.attention.causal") == "false"
+    if bidirectional or llama_cpp.llama_model_has_encoder(model):
+        raise LoadError(f"'{path}' is not a causal language model")
+    return model
+
+
+def _context_length(model: Any, options: LlamaCppOptions, spec: ReplicaSpec) -> int:
+    trained = int(llama_cpp.llama_model_n_ctx_train(model))
+    if options.n_ctx is None:
+        return min(trained, spec.context_length or _LONGEST_DEFAULT_CONTEXT)
+    has_rope = llama_cpp.llama_model_rope_type(model) != llama_cpp.LLAMA_ROPE_TYPE_NONE
+    if options.n_ctx > trained and not has_rope:
+        raise LoadError(f"n_ctx is {options.n_ctx}, but this model has only {trained} positions")
+    return options.n_ctx
+
+
+def _describe(model: Any, path: Path, context_length: int) -> EngineInfo:
+    vocab = llama_cpp.llama_model_get_vocab(model)
+    size = llama_cpp.llama_vocab_n_tokens(vocab)
+    samples = tuple(
+        (token, native.piece(vocab, token))
+        for token in range(0, size, max(1, size // 256))
+        if llama_cpp.llama_vocab_get_attr(vocab, token) == llama_cpp.LLAMA_TOKEN_ATTR_NORMAL
+    )
+    return EngineInfo(
+        context_length,
+        size,
+        _precision(model),
+        CAPABILITIES,
+        sample_pieces=samples,
+        vocabulary_file=str(path),
+    )
+
+
+def _precision(model: Any) -> str:
+    file_type = llama_cpp.llama_model_ftype(model) & ~llama_cpp.LLAMA_FTYPE_GUESSED
+    for name, value in vars(llama_cpp).items():
+        if name.startswith("LLAMA_FTYPE_") and value == file_type:
+            return str(name.split("_", 3)[3].lower())
+    return "unknown"

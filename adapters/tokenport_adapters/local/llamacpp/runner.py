@@ -1,0 +1,79 @@
+"""The forward pass through llama.cpp's batch interface. A slot is one of its sequence ids."""
+
+from typing import Any
+
+import llama_cpp
+import numpy as np
+
+from tokenport_adapters.local.arrays import Array
+from tokenport_adapters.local.llamacpp import native
+from tokenport_adapters.local.runner import Capacity, Feed
+from tokenport_adapters.protocol import EngineInfo
+
+
+class LlamaCppRunner:
+    def __init__(
+        self, model: Any, params: Any, info: EngineInfo, capacity: Capacity, on_node: Any = None
+    ) -> None:
+        self.info, self.capacity = info, capacity
+        if on_node:
+            params.cb_eval = on_node
+        # llama.cpp keeps only the callback's address, so this keeps the callback alive.
+        self._params = params
+        self._context = native.open_context(model, params)
+        self._memory = llama_cpp.llama_get_memory(self._context)
+        self._batch = llama_cpp.llama_batch_init(capacity.batch_tokens, 0, 1)
+        self._window = llama_cpp.llama_model_n_swa(model)
+        self._has_state = any(
+            test(model)
+            for test in (llama_cpp.llama_model_is_recurrent, llama_cpp.llama_model_is_hybrid)
+        )
+
+    def forward(self, feeds: list[Feed]) -> list[Array]:
+        batch, row = self._batch, 0
+        ids, positions, slots, wanted = batch.token, batch.pos, batch.seq_id, batch.logits
+        for feed in feeds:
+            first_wanted = len(feed.tokens) - feed.outputs
+            for offset, token in enumerate(feed.tokens):
+                ids[row], positions[row] = token, feed.start + offset
+                batch.n_seq_id[row], slots[row][0] = 1, feed.slot
+                wanted[row] = offset >= first_wanted
+                row += 1
+        batch.n_tokens = row
+        if status := llama_cpp.llama_decode(self._context, batch):
+            raise RuntimeError(f"llama_decode returned {status}: {native.recent_errors()}")
+        ends = np.cumsum([feed.outputs for feed in feeds])
+        return list(np.split(self._logits(int(ends[-1])), ends[:-1]))
+
+    def share(self, source: int, target: int, length: int) -> int:
+        if self._has_state:
+            return 0
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, length)
+        return self._keep_if_whole(target, length)
+
+    def cut(self, slot: int, length: int) -> int:
+        if not self._has_state:
+            llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1)
+        return self._keep_if_whole(slot, length)
+
+    def close(self) -> None:
+        llama_cpp.llama_batch_free(self._batch)
+        llama_cpp.llama_free(self._context)
+
+    def _logits(self, rows: int) -> Array:
+        """A view of llama.cpp's own buffer, whose rows follow the batch's order."""
+        shape = (rows, self.info.vocab_size)
+        if rows == 0:
+            return np.empty(shape, dtype=np.float32)
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), shape)
+
+    def _keep_if_whole(self, slot: int, length: int) -> int:
+        """Drops the slot unless it ends at `length` and holds all that the next token looks at."""
+        first = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)
+        last = llama_cpp.llama_memory_seq_pos_max(self._memory, slot)
+        # A sliding window gives up old positions, which a shorter sequence would need again.
+        slid_past = self._window and first > max(0, length - self._window)
+        if length and last == length - 1 and not slid_past:
+            return length
+        llama_cpp.llama_memory_seq_rm(self._memory, slot, -1, -1)
+        return 0

@@ -1,0 +1,34 @@
+"""The options that every local engine has."""
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+
+from tokenport_adapters.errors import LoadError
+
+_DEFAULT_CACHE_TOKENS = 16_384
+
+
+class LocalOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    max_sequences: PositiveInt = 16
+    cache_tokens: PositiveInt | None = None
+    step_timeout: PositiveFloat = 600.0
+
+    def cache_size(self, context_length: int) -> int:
+        """Tokens that all sequences together may keep. One full context always fits."""
+        if self.cache_tokens is None:
+            all_full = self.max_sequences * context_length
+            return max(context_length, min(all_full, _DEFAULT_CACHE_TOKENS))
+        if self.cache_tokens < context_length:
+            raise LoadError(
+                f"cache_tokens ({self.cache_tokens}) is less than one context ({context_length}). "
+                "Raise it, or lower the model's context_length."
+            )
+        return self.cache_tokens
+
+
+def usable_cores() -> int:
+    """Physical cores within the container's CPU limit: more threads than that only contend."""
+    import joblib
+
+    return int(joblib.cpu_count(only_physical_cores=True))

@@ -1,0 +1,40 @@
+"""All that a local engine's library has to do: the forward pass, and the cache behind it."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from tokenport_adapters.local.arrays import Array
+from tokenport_adapters.protocol import EngineInfo
+
+
+@dataclass(frozen=True, slots=True)
+class Feed:
+    """Tokens to append to the `start` tokens that a slot already holds."""
+
+    slot: int
+    start: int
+    tokens: list[int]
+    outputs: int
+    """For how many of the last tokens logits are wanted."""
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    slots: int
+    cache_tokens: int
+    batch_tokens: int
+    """The most tokens in one call of `forward`."""
+
+
+class Runner(Protocol):
+    info: EngineInfo
+    capacity: Capacity
+
+    def forward(self, feeds: list[Feed]) -> list[Array]:
+        """Float32 logits for each feed, `outputs` rows by vocabulary, valid until the next call."""
+
+    def share(self, source: int, target: int, length: int) -> int:
+        """Gives the empty `target` the first `length` tokens of `source`; returns how many."""
+
+    def cut(self, slot: int, length: int) -> int:
+        """Keeps at most the slot's first `length` tokens, and returns how many. 0 drops it."""

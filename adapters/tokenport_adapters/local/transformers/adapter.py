@@ -1,0 +1,40 @@
+"""The transformers engine's options. Imported by the gateway, so it must not import torch."""
+
+from typing import Any, Literal, Self
+
+from pydantic import PositiveInt, model_validator
+
+from tokenport_adapters.local.engine import LocalEngine
+from tokenport_adapters.local.options import LocalOptions
+from tokenport_adapters.registry import Adapter, ReplicaSpec, require_extra
+
+
+class TransformersOptions(LocalOptions):
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] | None = None
+    device: str | None = None
+    device_map: str | dict[str, int | str] | None = None
+    max_memory: dict[int | str, int | str] | None = None
+    quantization_config: dict[str, Any] | None = None
+    attn_implementation: str | None = None
+    compile: bool | dict[str, Any] = False
+    revision: str | None = None
+    trust_remote_code: bool = False
+    batch_tokens: PositiveInt = 512
+    threads: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _placement_is_clear(self) -> Self:
+        if self.device and self.device_map:
+            raise ValueError("set device or device_map, not both")
+        if self.max_memory and not self.device_map:
+            raise ValueError("max_memory needs device_map, such as device_map: auto")
+        return self
+
+
+def _create(spec: ReplicaSpec) -> LocalEngine:
+    require_extra("transformers", "torch", "transformers", "accelerate", "joblib")
+    options = TransformersOptions.model_validate(spec.options)
+    return LocalEngine(f"{__package__}.load:load", spec, options)
+
+
+ADAPTER = Adapter(_create, TransformersOptions)

@@ -1,0 +1,102 @@
+"""Loads a transformers model with the replica's options, and picks the runner that suits it."""
+
+import os
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.quantizers import AutoQuantizationConfig
+
+from tokenport_adapters.capabilities import CAPABILITIES
+from tokenport_adapters.errors import LoadError
+from tokenport_adapters.hub import is_gguf_file
+from tokenport_adapters.local.options import usable_cores
+from tokenport_adapters.local.runner import Capacity, Runner
+from tokenport_adapters.local.transformers.adapter import TransformersOptions
+from tokenport_adapters.local.transformers.batched import BatchedRunner
+from tokenport_adapters.local.transformers.model import Model
+from tokenport_adapters.local.transformers.solo import SoloRunner
+from tokenport_adapters.protocol import EngineInfo
+from tokenport_adapters.registry import ReplicaSpec
+
+# For models without positions, such as recurrent ones, when the config gives no context_length.
+_DEFAULT_CONTEXT = 8192
+
+
+def load(spec: ReplicaSpec) -> Runner:
+    options = TransformersOptions.model_validate(spec.options)
+    if options.threads or "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(options.threads or usable_cores())
+    module = _load_weights(spec, options)
+    model = Model(module)
+    logits, cache = model.forward([[0, 1, 2]], None, last=1)
+    context_length = _context_length(module.config.get_text_config(decoder=True), spec)
+    info = EngineInfo(context_length, logits.shape[-1], _precision(module), CAPABILITIES)
+    capacity = Capacity(
+        options.max_sequences, options.cache_size(context_length), options.batch_tokens
+    )
+    can_batch = model.takes_positions and BatchedRunner.can_join(cache, length=3)
+    runner = (BatchedRunner if can_batch else SoloRunner)(model, info, capacity)
+    if options.compile:
+        model.compile({} if options.compile is True else options.compile)
+    return runner
+
+
+def _load_weights(spec: ReplicaSpec, options: TransformersOptions) -> Any:
+    if is_gguf_file(spec.source):
+        raise LoadError(f"'{spec.source}' is a GGUF file: use the llamacpp engine for it")
+    origin = {
+        "revision": options.revision or spec.revision,
+        "trust_remote_code": options.trust_remote_code,
+    }
+    if AutoConfig.from_pretrained(spec.source, **origin).is_encoder_decoder:
+        raise LoadError(f"'{spec.source}' is an encoder-decoder model; only causal ones are served")
+    module, report = AutoModelForCausalLM.from_pretrained(
+        spec.source, output_loading_info=True, **origin, **_load_arguments(options)
+    )
+    if missing := sorted(report["missing_keys"]):
+        # transformers would fill them with random numbers, and every answer would be wrong.
+        raise LoadError(f"'{spec.source}' lacks {len(missing)} weights, such as {missing[0]}")
+    return module.eval()
+
+
+def _load_arguments(options: TransformersOptions) -> dict[str, Any]:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    placement = options.device_map or options.device or str(accelerator or "cpu")
+    devices = placement.values() if isinstance(placement, dict) else [placement]
+    on_cpu = accelerator is None or all(device in ("cpu", "disk") for device in devices)
+    arguments: dict[str, Any] = {
+        "device_map": placement,
+        "dtype": options.dtype or ("float32" if on_cpu else "auto"),
+    }
+    if options.attn_implementation:
+        arguments["attn_implementation"] = options.attn_implementation
+    if options.max_memory:
+        # JSON keys are strings, and accelerate wants a GPU's number as an integer.
+        arguments["max_memory"] = {
+            int(device) if str(device).isdigit() else device: size
+            for device, size in options.max_memory.items()
+        }
+    if options.quantization_config:
+        config = dict(options.quantization_config)
+        arguments["quantization_config"] = AutoQuantizationConfig.from_dict(config)
+    return arguments
+
+
+def _context_length(config: Any, spec: ReplicaSpec) -> int:
+    names = ("max_position_embeddings", "max_seq_len")
+    limit = next((getattr(config, name) for name in names if getattr(config, name, 0)), 0)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this, transformers rescales every position by the longest sequence in the batch.
+        limit = rope.get("original_max_position_embeddings") or limit
+    if limit <= 0:
+        return spec.context_length or _DEFAULT_CONTEXT
+    return int(min(limit, spec.context_length or limit))
+
+
+def _precision(module: Any) -> str:
+    dtype = str(module.dtype).removeprefix("torch.")
+    if method := getattr(module, "quantization_method", None):
+        return f"{getattr(method, 'value', method)}/{dtype}"
+    return dtype

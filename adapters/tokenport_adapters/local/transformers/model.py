@@ -1,0 +1,48 @@
+"""One way to call any causal model, whatever its `forward` names its arguments."""
+
+import inspect
+from typing import Any
+
+import torch
+
+from tokenport_adapters.local.arrays import Array
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+class Model:
+    def __init__(self, module: Any) -> None:
+        parameters = inspect.signature(module.forward).parameters
+        self.takes_positions = "position_ids" in parameters
+        self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), None)
+        self._slices_logits = "logits_to_keep" in parameters
+        self._device = module.device
+        self._call = module
+
+    def compile(self, settings: dict[str, Any]) -> None:
+        self._call = torch.compile(self._call, **{"dynamic": True, **settings})
+        # Compiles now, so that a missing compiler stops the load and not a request.
+        _, cache = self.forward([[0, 1, 2]], None, last=1)
+        self.forward([[3]], cache, last=1)
+
+    def forward(self, ids: Any, cache: Any, last: int, **inputs: Any) -> tuple[Any, Any]:
+        """The logits of the `last` columns of ids, and the grown cache, if the model keeps one."""
+        arguments = {
+            name: torch.as_tensor(value, device=self._device)
+            for name, value in {"input_ids": ids, **inputs}.items()
+        }
+        if self._cache_name:
+            arguments |= {self._cache_name: cache, "use_cache": True}
+        if self._slices_logits:
+            arguments["logits_to_keep"] = max(last, 1)
+        with torch.no_grad():
+            output = self._call(**arguments)
+        logits = output.logits[:, output.logits.shape[1] - last :]
+        return logits, output.get(self._cache_name)
+
+
+def for_sampler(logits: Any) -> Array:
+    """Float32 logits: as they lie on a GPU, and as a NumPy view on a CPU, where that is faster."""
+    logits = logits.float()
+    # Apple's GPU has no float64, which the sampler needs.
+    return logits.cpu().numpy() if logits.device.type in ("cpu", "mps") else logits
