@@ -1,0 +1,1 @@
+"""An OpenAI-compatible gateway: one request means one thing, whichever engine answers."""

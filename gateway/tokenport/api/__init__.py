@@ -1,0 +1,1 @@
+"""HTTP: each route is a thin translation onto `generation`."""

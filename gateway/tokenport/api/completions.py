@@ -1,0 +1,91 @@
+"""POST /v1/completions"""
+
+from typing import Any
+
+from tokenport.api import replies
+from tokenport.api.exchange import Exchange
+from tokenport.api.inputs import each_prompt
+from tokenport.api.requests import CompletionRequest
+from tokenport.api.respond import Responder
+from tokenport.api.spelling import writable
+from tokenport.generation.limits import check_alternatives, check_sequences
+from tokenport.generation.model import Model
+from tokenport.generation.output import Delta
+from tokenport.generation.prepare import Plan, Wanted, prepare
+from tokenport.generation.prompts import id_prompt, text_prompt
+from tokenport.text.tokenizer import Text
+from tokenport_adapters.protocol import Logprob
+
+_USUAL_MAX_TOKENS = 16
+
+
+async def complete(exchange: Exchange, request: CompletionRequest) -> None:
+    """Continue a prompt, or each of a list of prompts."""
+    target = exchange.catalog.find_loaded(request.model)
+    plan = await exchange.prepare(target, lambda: _plan(target.model, request), request.candidates)
+    with exchange.admit(target, plan.jobs) as lease:
+        await CompletionResponder(target, request, plan, lease).send(exchange)
+
+
+def _plan(model: Model, request: CompletionRequest) -> Plan:
+    check_alternatives(request.logprobs, model.limits, "logprobs")
+    check_alternatives(request.prompt_logprobs, model.limits, "prompt_logprobs")
+    given = each_prompt(request.prompt, model.limits)
+    check_sequences(len(given) * request.candidates, model.limits, "n")
+    counts = (request.logprobs if request.echo else None, request.prompt_logprobs)
+    wanted = Wanted(
+        logprobs=request.logprobs,
+        prompt_logprobs=max((count for count in counts if count is not None), default=None),
+        prompt_text=request.echo or request.logprobs is not None,
+        echo=request.echo,
+    )
+    must_fit = request.truncate_prompt_tokens is None
+    prompts = (
+        id_prompt(model, prompt, param)
+        if isinstance(prompt, list)
+        else text_prompt(
+            model,
+            Text(prompt),
+            param,
+            request.add_special_tokens,
+            offsets=wanted.prompt_text,
+            must_fit=must_fit,
+        )
+        for param, prompt in given.items()
+    )
+    return prepare(model, prompts, request, wanted, _USUAL_MAX_TOKENS)
+
+
+class CompletionResponder(Responder):
+    id_prefix = "cmpl"
+
+    def choice(self, delta: Delta) -> replies.CompletionChoice:
+        echo = delta.first and self.plan.wanted.echo
+        return replies.CompletionChoice(
+            text=(self.prompt_of(delta).text or "") + delta.text if echo else delta.text,
+            logprobs=self._logprobs(delta, echo),
+            **self.shared_fields(delta),
+            **(self.prompt_fields(delta) if delta.first else {}),
+        )
+
+    def envelope(self, choices: list[Any], first: Delta | None = None) -> replies.Completion:
+        return replies.Completion(choices=choices, **self.header)
+
+    def _logprobs(self, delta: Delta, echo: bool) -> replies.CompletionLogprobs | None:
+        if (count := self.plan.wanted.logprobs) is None:
+            return None
+        ids, offsets = delta.ids, delta.offsets
+        entries: list[Logprob | None] = [*delta.logprobs]
+        if echo:
+            prompt = self.prompt_of(delta)
+            ids, offsets = prompt.ids + ids, (prompt.offsets or []) + offsets
+            entries = [None, *delta.prompt_scores, *entries]
+        return replies.CompletionLogprobs(
+            tokens=list(map(self.speller.spell, ids)),
+            token_logprobs=[writable(entry.value) if entry else None for entry in entries],
+            top_logprobs=[
+                self.speller.by_spelling(token, entry, count) if entry else None
+                for token, entry in zip(ids, entries, strict=True)
+            ],
+            text_offset=offsets,
+        )

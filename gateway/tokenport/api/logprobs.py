@@ -1,0 +1,117 @@
+"""POST /v1/logprobs"""
+
+from tokenport.api import replies
+from tokenport.api.exchange import Exchange, render_all
+from tokenport.api.inputs import each_prompt
+from tokenport.api.messages import Message, conversation
+from tokenport.api.requests import LogprobsRequest
+from tokenport.api.spelling import Speller, writable
+from tokenport.errors import ApiError
+from tokenport.generation.limits import check_alternatives, check_entries, check_sequences
+from tokenport.generation.model import Model
+from tokenport.generation.passages import Passage, PassageBuilder, Piece
+from tokenport.generation.score import Scores, score
+from tokenport.routing.lease import Lease
+from tokenport.text.chat import Conversation
+from tokenport_adapters.protocol import Job, Scoring
+
+
+async def logprobs(exchange: Exchange, request: LogprobsRequest) -> None:
+    """Score given text, token ids or conversations."""
+    target = exchange.catalog.find_loaded(request.model)
+    model = target.model
+    check_alternatives(request.top_logprobs, model.limits, "top_logprobs")
+    passages = await exchange.prepare(
+        target, lambda: _passages(model, request), len(request.continuations or ())
+    )
+    jobs = _jobs(model, request, passages)
+    size = check_entries(jobs, model.limits)
+    with exchange.admit(target, jobs) as lease:
+        results = await score(jobs, lease)
+    speller = Speller(model.text.tokenizer.vocabulary, request.return_tokens_as_token_ids)
+    pairs = enumerate(zip(passages, results, strict=True))
+    data = await render_all((_render(at, *pair, speller, lease) for at, pair in pairs), size)
+    tokens = sum(len(passage.ids) for passage in passages)
+    usage = replies.ScoringUsage(tokens, tokens)
+    await exchange.reply(replies.ScoredPassages(model=target.name, data=data, usage=usage))
+
+
+def _contexts(model: Model, request: LogprobsRequest) -> list[tuple[Piece | Conversation, str]]:
+    if request.prompt is not None:
+        return [(each, param) for param, each in each_prompt(request.prompt, model.limits).items()]
+    assert request.messages
+    if isinstance(request.messages[0], Message):
+        named = {"messages": request.messages}
+    else:
+        check_sequences(len(request.messages), model.limits, "messages")
+        named = {f"messages[{index}]": messages for index, messages in enumerate(request.messages)}
+    return [
+        (conversation(messages, request.chat_template_kwargs, request.tools), param)
+        for param, messages in named.items()
+    ]
+
+
+def _passages(model: Model, request: LogprobsRequest) -> list[Passage]:
+    contexts, continuations = _contexts(model, request), request.continuations
+    builder = PassageBuilder(model, request.adds_special_tokens)
+    if continuations is None:
+        return [builder.whole(*context) for context in contexts]
+    check_sequences(len(continuations), model.limits, "continuations")
+    if len(contexts) not in (1, len(continuations)):
+        message = f"{len(continuations)} continuations cannot pair up with {len(contexts)} prompts."
+        raise ApiError(message, "continuations")
+    return [
+        builder.continued(*contexts[index % len(contexts)], each, f"continuations[{index}]")
+        for index, each in enumerate(continuations)
+    ]
+
+
+def _jobs(model: Model, request: LogprobsRequest, passages: list[Passage]) -> list[Job]:
+    starts = request.start if isinstance(request.start, list) else [request.start] * len(passages)
+    if len(starts) != len(passages):
+        raise ApiError(f"start has {len(starts)} numbers for {len(passages)} results.", "start")
+    if request.next > model.vocab_size:
+        raise ApiError(f"next is {request.next}, but there are {model.vocab_size} tokens.", "next")
+    jobs = []
+    for index, (passage, start) in enumerate(zip(passages, starts, strict=True)):
+        if start is not None and start > len(passage.ids):
+            message = f"start is {start}, but result {index} has {len(passage.ids)} tokens."
+            raise ApiError(message, "start")
+        scoring = Scoring(
+            start=passage.start if start is None else max(start, 1),
+            top=request.top_logprobs,
+            temperature=request.temperature or 1.0,
+            next=model.vocab_size if request.next == -1 else request.next,
+        )
+        jobs.append(
+            Job(
+                passage.ids,
+                0,
+                scoring=scoring,
+                cache_salt=request.cache_salt,
+                priority=request.priority,
+            )
+        )
+    return jobs
+
+
+def _render(
+    index: int, passage: Passage, scores: Scores, speller: Speller, lease: Lease
+) -> replies.ScoredPassage:
+    mask = scores.mask(passage.mask)
+    total, is_greedy = scores.summary(mask)
+    return replies.ScoredPassage(
+        index=index,
+        replica=lease.replica.name,
+        weight_version=lease.weight_version,
+        token_ids=passage.ids,
+        tokens=list(map(speller.spell, passage.ids)),
+        logprobs=[writable(entry.value) if entry else None for entry in scores.entries],
+        mask=mask,
+        top_logprobs=[
+            speller.alternatives(entry.top) if entry else None for entry in scores.entries
+        ],
+        sum_logprob=writable(total),
+        is_greedy=is_greedy,
+        next=None if scores.next is None else speller.alternatives(scores.next),
+    )

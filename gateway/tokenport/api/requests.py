@@ -1,0 +1,182 @@
+"""The bodies that the routes accept."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from tokenport.api.messages import Messages
+from tokenport.sampling import Count, GenerationFields, SchedulingFields, TokenIds
+from tokenport.validation import Fields, refusal
+
+_Some = Field(min_length=1, fail_fast=True)
+Prompts = (
+    str
+    | Annotated[TokenIds, _Some]
+    | Annotated[list[str], _Some]
+    | Annotated[list[TokenIds], _Some]
+)
+Tools = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+Ignored = Annotated[Any, Field(description="Accepted, and without effect on the answer.")]
+Unavailable = Annotated[Any, Field(description="Refused, unless its value asks for nothing.")]
+
+# OpenAI's fields for what the gateway does not do, each with the values that ask for nothing.
+_HARMLESS: dict[str, list[Any]] = {
+    "suffix": [""],
+    "response_format": [{"type": "text"}],
+    "tools": [[]],
+    "tool_choice": ["none", "auto"],
+    "functions": [[]],
+    "function_call": ["none", "auto"],
+    "modalities": [["text"]],
+    "audio": [],
+    "reasoning_effort": [],
+    "verbosity": [],
+    "web_search_options": [],
+}
+
+
+class ModelRequest(Fields):
+    model: str | None = None
+    """A model's name, or `name@replica` or `name@tag`. Default: the config's first."""
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    """Puts the usage so far in every chunk."""
+    include_obfuscation: Ignored = None
+
+
+class GenerationRequest(ModelRequest, GenerationFields):
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    prompt_logprobs: Count | None = None
+    """Scores the prompt too, with this many alternatives, in vLLM's shape."""
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    """Spells every token in logprobs as `token_id:N`."""
+    response_format: Unavailable = None
+    user: Ignored = None
+    metadata: Ignored = None
+    store: Ignored = None
+    service_tier: Ignored = None
+    safety_identifier: Ignored = None
+    prompt_cache_key: Ignored = None
+    prompt_cache_retention: Ignored = None
+    prompt_cache_options: Ignored = None
+
+    @model_validator(mode="after")
+    def _refuse_what_cannot_be_honoured(self) -> Self:
+        for name in self.model_fields_set & _HARMLESS.keys():
+            if getattr(self, name) not in _HARMLESS[name]:
+                message = "is not available on this server; remove it"
+                raise refusal(name, message, "unsupported_parameter")
+        if self.stream and self.best_of not in (None, self.n):
+            raise refusal("best_of", "cannot be streamed, since the best is known only at the end")
+        return self
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: Prompts
+    """A string, token ids, or a list of either."""
+    echo: bool = False
+    logprobs: Count | None = None
+    """How many alternatives to give with each token's logprob."""
+    add_special_tokens: bool = True
+    suffix: Unavailable = None
+
+
+class TemplateFields(Fields):
+    chat_template_kwargs: dict[str, Any] = Field(default={})
+    """Further variables for the chat template."""
+    add_generation_prompt: bool | None = None
+    """Default: true, unless continue_final_message is."""
+    continue_final_message: bool = False
+
+    @model_validator(mode="after")
+    def _one_ending(self) -> Self:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise refusal("continue_final_message", "cannot be true with add_generation_prompt")
+        return self
+
+
+class ChatRequest(GenerationRequest, TemplateFields):
+    messages: Messages
+    logprobs: bool = False
+    top_logprobs: Count = 0
+    add_special_tokens: bool = False
+    tools: Unavailable = None
+    tool_choice: Unavailable = None
+    functions: Unavailable = None
+    function_call: Unavailable = None
+    modalities: Unavailable = None
+    audio: Unavailable = None
+    reasoning_effort: Unavailable = None
+    verbosity: Unavailable = None
+    web_search_options: Unavailable = None
+    parallel_tool_calls: Ignored = None
+    prediction: Ignored = None
+
+    @model_validator(mode="after")
+    def _alternatives_need_logprobs(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise refusal("top_logprobs", "needs logprobs to be true")
+        return self
+
+
+class PromptOrMessages(ModelRequest):
+    prompt: Any = None
+    messages: Any = None
+    tools: Tools | None = None
+    """For the chat template."""
+    add_special_tokens: bool | None = None
+    """Default: true for a text prompt, false for messages."""
+
+    @property
+    def adds_special_tokens(self) -> bool:
+        return self.messages is None if self.add_special_tokens is None else self.add_special_tokens
+
+    @model_validator(mode="after")
+    def _has_one_input(self) -> Self:
+        if (self.prompt is None) == (self.messages is None):
+            raise refusal("prompt", "send either prompt or messages")
+        for name in ("tools", "chat_template_kwargs", "continue_final_message"):
+            if self.messages is None and getattr(self, name, None):
+                raise refusal(name, "needs messages, not a prompt")
+        return self
+
+
+class LogprobsRequest(PromptOrMessages, SchedulingFields):
+    prompt: Prompts | None = None
+    """A string, token ids, or a list of either."""
+    messages: Messages | Annotated[list[Messages], _Some] | None = None
+    """In place of prompt: one conversation, or a list of them."""
+    continuations: Annotated[list[str | TokenIds], _Some] | None = None
+    """Each follows the one prompt, or its own in a list of prompts."""
+    start: Count | Annotated[list[Count], _Some] | None = None
+    """The first position to score: one number, or one for each result."""
+    top_logprobs: Count = 0
+    temperature: float = Field(1.0, ge=0)
+    """Divides the logits first. 0 means the same as 1."""
+    next: int = Field(0, ge=-1, le=2**31 - 1)
+    """How many of the likeliest next tokens to return; -1 is the whole vocabulary."""
+    chat_template_kwargs: dict[str, Any] = Field(default={})
+    return_tokens_as_token_ids: bool = False
+    user: Ignored = None
+    metadata: Ignored = None
+
+    @model_validator(mode="after")
+    def _temperature_fits_float32(self) -> Self:
+        if 0 < self.temperature < 1e-6:
+            raise refusal("temperature", "should be 0, or at least 1e-6")
+        return self
+
+
+class TokenizeRequest(PromptOrMessages, TemplateFields):
+    prompt: str | None = None
+    messages: Messages | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(ModelRequest):
+    tokens: TokenIds

@@ -1,0 +1,115 @@
+"""What completions and chat share: running a plan, and sending it whole or as a stream."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
+from typing import Any, ClassVar
+
+from msgspec import UNSET
+
+from tokenport.api import replies
+from tokenport.api.exchange import Exchange, render_all
+from tokenport.api.requests import GenerationRequest
+from tokenport.api.spelling import Speller
+from tokenport.generation.catalog import Target
+from tokenport.generation.generate import collect, generate
+from tokenport.generation.output import Delta
+from tokenport.generation.prepare import Plan
+from tokenport.generation.prompts import Prompt
+from tokenport.routing.lease import Lease
+
+
+class Responder(ABC):
+    id_prefix: ClassVar[str]
+
+    def __init__(
+        self, target: Target, request: GenerationRequest, plan: Plan, lease: Lease
+    ) -> None:
+        self.request, self.plan = request, plan
+        self.speller = Speller(
+            target.model.text.tokenizer.vocabulary, request.return_tokens_as_token_ids
+        )
+        self.header: dict[str, Any] = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
+            "created": int(time.time()),
+            "model": target.name,
+        }
+        self._model, self._lease = target.model, lease
+        self._prompt_tokens = sum(len(prompt.ids) for prompt in plan.prompts)
+
+    @abstractmethod
+    def choice(self, delta: Delta) -> replies.Choice: ...
+
+    @abstractmethod
+    def envelope(self, choices: list[Any], first: Delta | None = None) -> replies.Envelope:
+        """With `first`, the envelope is the one that also describes the prompt."""
+
+    def opening(self, delta: Delta) -> Iterator[replies.Envelope]:
+        """Chunks that go before a choice's first."""
+        return iter(())
+
+    async def send(self, exchange: Exchange) -> None:
+        if self.request.stream:
+            await exchange.stream(self._chunks())
+            return
+        outputs = await collect(self._model, self.plan, self._lease)
+        size = sum(map(_logprob_count, outputs))
+        reply = self.envelope(await render_all(map(self.choice, outputs), size), outputs[0])
+        reply.usage = self._usage(sum(len(output.ids) for output in outputs))
+        await exchange.reply(reply)
+
+    def prompt_of(self, delta: Delta) -> Prompt:
+        return self.plan.prompts[delta.index // self.plan.fields.n]
+
+    def shared_fields(self, delta: Delta) -> dict[str, Any]:
+        fields: dict[str, Any] = {"index": delta.index}
+        if self.request.return_token_ids:
+            fields["token_ids"] = delta.ids
+        if delta.finish_reason:
+            fields["finish_reason"], fields["stop_reason"] = delta.finish_reason, delta.stop_reason
+            fields["replica"] = self._lease.replica.name
+            fields["weight_version"] = self._lease.weight_version
+        return fields
+
+    def prompt_fields(self, first: Delta) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        ids, count = self.prompt_of(first).ids, self.request.prompt_logprobs
+        if self.request.return_token_ids:
+            fields["prompt_token_ids"] = ids
+        if count is not None:
+            fields["prompt_logprobs"] = self.speller.prompt_logprobs(
+                ids, first.prompt_scores, count
+            )
+        return fields
+
+    async def _chunks(self) -> AsyncGenerator[list[replies.Envelope], None]:
+        options, sampled = self.request.stream_options, 0
+        per_token = self.request.return_token_ids or self.plan.wanted.logprobs is not None
+        placeholder = None if options.include_usage else UNSET
+        async with aclosing(generate(self._model, self.plan, self._lease)) as batches:
+            async for deltas in batches:
+                chunks: list[replies.Envelope] = []
+                for delta in deltas:
+                    sampled += len(delta.ids)
+                    new = list(self.opening(delta)) if delta.first else []
+                    if per_token or delta.text or delta.first or delta.finish_reason:
+                        new.append(self.envelope([self.choice(delta)]))
+                    for chunk in new:
+                        continuous = options.continuous_usage_stats
+                        chunk.usage = self._usage(sampled) if continuous else placeholder
+                    chunks += new
+                yield chunks
+        if options.include_usage:
+            last = self.envelope([])
+            last.usage = self._usage(sampled)
+            yield [last]
+
+    def _usage(self, sampled: int) -> replies.Usage:
+        return replies.Usage(self._prompt_tokens, sampled, self._prompt_tokens + sampled)
+
+
+def _logprob_count(output: Delta) -> int:
+    parts = (output.prompt_scores, output.logprobs)
+    return sum(len(entries) * (1 + len(entries[0].top)) for entries in parts if entries)

@@ -1,0 +1,64 @@
+"""Every route, with the examples that the OpenAPI file shows."""
+
+from tokenport.api import replies, requests, status, tokens
+from tokenport.api.chat import chat
+from tokenport.api.completions import complete
+from tokenport.api.endpoint import Operation
+from tokenport.api.logprobs import logprobs
+
+_PROMPT = "The capital of France is"
+_QUESTION = {"role": "user", "content": "What is the capital of France?"}
+_ANSWER = {"role": "assistant", "content": "Paris."}
+
+OPERATIONS = (
+    Operation(
+        "/v1/completions",
+        complete,
+        replies.Completion,
+        requests.CompletionRequest,
+        {
+            "greedy": {"prompt": _PROMPT, "max_tokens": 4, "temperature": 0},
+            "echo": {"prompt": _PROMPT, "max_tokens": 0, "echo": True, "logprobs": 2},
+            "ids": {"prompt": [504, 3575], "max_tokens": 4, "seed": 7, "return_token_ids": True},
+        },
+    ),
+    Operation(
+        "/v1/chat/completions",
+        chat,
+        replies.ChatCompletion,
+        requests.ChatRequest,
+        {
+            "logprobs": {"messages": [_QUESTION], "max_tokens": 8, "logprobs": True},
+            "stream": {"messages": [_QUESTION], "max_tokens": 8, "stream": True},
+        },
+    ),
+    Operation(
+        "/v1/logprobs",
+        logprobs,
+        replies.ScoredPassages,
+        requests.LogprobsRequest,
+        {
+            "continuations": {"prompt": _PROMPT, "continuations": [" Paris", " Rome"]},
+            "conversation": {"messages": [_QUESTION, _ANSWER]},
+            "next": {"prompt": _PROMPT, "top_logprobs": 1, "next": 3},
+        },
+    ),
+    Operation(
+        "/tokenize",
+        tokens.tokenize,
+        replies.Tokenized,
+        requests.TokenizeRequest,
+        {"prompt": {"prompt": _PROMPT}, "conversation": {"messages": [_QUESTION]}},
+    ),
+    Operation(
+        "/detokenize",
+        tokens.detokenize,
+        replies.Detokenized,
+        requests.DetokenizeRequest,
+        {"ids": {"tokens": [504, 3575]}},
+    ),
+    Operation("/v1/models", status.list_models, replies.ModelList),
+    Operation("/v1/models/{name:path}", status.show_model, replies.ModelCard),
+    Operation("/health", status.health, replies.Health),
+    Operation("/ready", status.ready, replies.Health),
+)

@@ -1,0 +1,61 @@
+"""Writes logprobs in each route's shape."""
+
+from tokenport.api import replies
+from tokenport.text.vocabulary import Vocabulary, spell_as_id
+from tokenport_adapters.protocol import Alternatives, Logprob
+
+_MINUS_INFINITY = float("-inf")
+
+
+def writable(logprob: float) -> float:
+    """JSON has no infinity; OpenAI writes this number in its place."""
+    return -9999.0 if logprob == _MINUS_INFINITY else logprob
+
+
+class Speller:
+    def __init__(self, vocabulary: Vocabulary, as_ids: bool) -> None:
+        self.spell = spell_as_id if as_ids else vocabulary.spell
+        self._bytes = vocabulary.byte_values
+
+    def by_spelling(self, token: int, entry: Logprob, count: int) -> dict[str, float]:
+        """The alternatives, and the token itself if it is not among them."""
+        own, result = self.spell(token), {}
+        for other, value in entry.top[:count]:
+            name = self.spell(other)
+            # Two ids can have the same bytes, and one must not overwrite the other.
+            taken = name in result or (name == own and other != token)
+            result[spell_as_id(other) if taken else name] = writable(value)
+        result[own] = writable(entry.value)
+        return result
+
+    def chat_token(self, token: int, entry: Logprob) -> replies.ChatToken:
+        top = [
+            replies.ChatAlternative(self.spell(other), writable(value), self._bytes(other))
+            for other, value in entry.top
+        ]
+        return replies.ChatToken(self.spell(token), writable(entry.value), self._bytes(token), top)
+
+    def alternatives(self, top: Alternatives) -> list[replies.Alternative]:
+        return [
+            replies.Alternative(token, self.spell(token), self._bytes(token), writable(value))
+            for token, value in top
+        ]
+
+    def prompt_logprobs(
+        self, ids: list[int], scores: list[Logprob], count: int
+    ) -> replies.PromptLogprobs:
+        result: replies.PromptLogprobs = [None]
+        for token, entry in zip(ids[1:], scores, strict=True):
+            ranked = [(token, entry.value, entry.rank)]
+            ranked += [
+                (other, value, rank)
+                for rank, (other, value) in enumerate(entry.top[:count], start=1)
+                if other != token
+            ]
+            result.append(
+                {
+                    str(other): replies.RankedLogprob(writable(value), rank, self.spell(other))
+                    for other, value, rank in ranked
+                }
+            )
+        return result

@@ -1,0 +1,84 @@
+"""tokenport serve"""
+
+import logging
+import socket
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+import uvloop
+
+from tokenport import app
+from tokenport.cli.failure import fail
+from tokenport.config import Config, ConfigError, parse_config
+from tokenport.config_file import ConfigFileError, load_config, parse_option
+from tokenport_adapters.errors import LoadError
+
+
+def serve(
+    model: Annotated[
+        str | None, typer.Argument(help="A hub id, a folder or a .gguf file.", show_default=False)
+    ] = None,
+    config: Annotated[Path | None, typer.Option(help="A config file, in place of MODEL.")] = None,
+    engine: Annotated[
+        str | None, typer.Option(help="Default: llamacpp for GGUF, else transformers.")
+    ] = None,
+    url: Annotated[
+        str | None, typer.Option(help="A running server, for an engine that attaches to one.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="What clients send. Default: MODEL.")] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="Where the tokenizer and template are. Default: MODEL.")
+    ] = None,
+    option: Annotated[
+        list[str] | None,
+        typer.Option("--option", "-o", metavar="KEY=VALUE", help="An engine option; repeatable."),
+    ] = None,
+    host: str = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
+) -> None:
+    """Serve one model, or those in a config file."""
+    try:
+        if model and not config:
+            replica = {"engine": engine, "url": url, "options": _options(option or [])}
+            entry = {"source": model, "tokenizer": tokenizer, "replicas": [replica]}
+            settings = parse_config({"models": {name or model: entry}})
+        elif config and not (model or engine or url or name or tokenizer or option):
+            settings = load_config(config)
+        else:
+            fail("give either MODEL or --config FILE; --config goes with --host and --port only")
+    except ConfigError as error:
+        fail(f"{error.path[-1]}: {error.message}")
+    except ConfigFileError as error:
+        fail(error)
+    _run(settings, host, port)
+
+
+def _options(pairs: list[str]) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not equals:
+            fail(f"-o takes KEY=VALUE, not '{pair}'")
+        options[key] = parse_option(key, text)
+    return options
+
+
+def _run(config: Config, host: str, port: int) -> None:
+    # Before any load, so that a port in use is found at once.
+    is_ipv6 = ":" in host
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if is_ipv6 else socket.AF_INET
+        )
+    except OSError as error:
+        cause = str(error.strerror).partition(" (while")[0]
+        fail(f"cannot listen on {host} port {port}: {cause}. Choose another --host or --port.")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    for package in ("tokenport", "tokenport_adapters"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    url = f"http://{f'[{host}]' if is_ipv6 else host}:{listener.getsockname()[1]}"
+    try:
+        uvloop.run(app.serve(config, listener, url))
+    except LoadError as error:
+        fail(error)

@@ -1,0 +1,123 @@
+"""The settings. `config_file` reads them from YAML."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
+
+from tokenport.sampling import SamplingFields, TokenIds
+from tokenport.validation import Fields, Path, Problem, first_problem, suggestion
+from tokenport_adapters.capabilities import CAPABILITIES
+from tokenport_adapters.registry import default_engine, engine_names, find_adapter
+
+_Text = Annotated[str, StringConstraints(min_length=1)]
+_Label = Annotated[str, StringConstraints(pattern=r"^[^@\s]+$")]
+
+
+class Limits(Fields):
+    max_body_bytes: PositiveInt = 32 * 2**20
+    max_json_depth: int = Field(64, ge=8, le=256)
+    max_text_chars: PositiveInt = 4_000_000
+    max_sequences: PositiveInt = 2048
+    max_queued_sequences: PositiveInt = 16_384
+    max_top_logprobs: PositiveInt = 20
+    max_logprob_entries: PositiveInt = 4_000_000
+    first_token_timeout: PositiveFloat = 600.0
+    next_token_timeout: PositiveFloat = 300.0
+
+
+class ReplicaConfig(Fields):
+    name: _Label = ""
+    engine: str = ""
+    source: _Text | None = None
+    url: _Text | None = None
+    options: dict[str, Any] = Field(default={})
+    tags: list[_Label] = Field(default=[])
+    approximate: list[str] = Field(default=[])
+
+
+class ModelConfig(Fields):
+    source: _Text
+    tokenizer: _Text | None = None
+    chat_template: _Text | None = None
+    revision: _Text | None = None
+    defaults: SamplingFields = Field(default_factory=SamplingFields)
+    use_generation_config: bool = False
+    context_length: PositiveInt | None = None
+    eos_token_ids: TokenIds | None = None
+    allow_control_tokens: bool = False
+    replicas: list[ReplicaConfig] = Field(default_factory=lambda: [ReplicaConfig()], min_length=1)
+
+    @model_validator(mode="after")
+    def _name_replicas(self) -> Self:
+        for replica in self.replicas:
+            source = replica.source or self.source
+            replica.engine = replica.engine or default_engine(source, replica.options)
+            replica.name = replica.name or replica.engine
+        return self
+
+
+class Config(Fields):
+    models: dict[_Text, ModelConfig] = Field(min_length=1)
+    limits: Limits = Field(default_factory=Limits)
+    unknown_fields: Literal["refuse", "ignore"] = "refuse"
+
+
+class ConfigError(Exception):
+    """A mistake in the settings, and the path of keys that leads to it."""
+
+    def __init__(self, path: Path, message: str) -> None:
+        where = Problem(path, message, "").where
+        super().__init__(f"{where}: {message}" if where else message)
+        self.path, self.message = path, message
+
+
+def is_inline_template(chat_template: str) -> bool:
+    """Whether the setting is Jinja source, and not the path of a file that holds it."""
+    return "{{" in chat_template or "{%" in chat_template
+
+
+def parse_config(data: Any) -> Config:
+    try:
+        # Not strict, because a value from an environment variable is always text.
+        config = Config.model_validate(data, strict=False)
+    except ValidationError as error:
+        problem = first_problem(error, data)
+        raise ConfigError(problem.path, problem.message) from None
+    for name, model in config.models.items():
+        for index, replica in enumerate(model.replicas):
+            path = ("models", name, "replicas", index)
+            if replica.name in [other.name for other in model.replicas[:index]]:
+                message = f"two replicas are named '{replica.name}'; give each its own name."
+                raise ConfigError((*path, "name"), message)
+            _check_replica(replica, path)
+    return config
+
+
+def _check_replica(replica: ReplicaConfig, path: Path) -> None:
+    if replica.engine not in (engines := engine_names()):
+        message = f"no engine is named '{replica.engine}'.{suggestion(replica.engine, engines)}"
+        raise ConfigError((*path, "engine"), f"{message} Installed: {', '.join(engines)}.")
+    adapter = find_adapter(replica.engine)
+    if replica.url and not adapter.takes_url:
+        message = f"the {replica.engine} engine loads the model itself, and takes no URL."
+        raise ConfigError((*path, "url"), message)
+    for index, name in enumerate(replica.approximate):
+        if name not in CAPABILITIES:
+            message = f"'{name}' is no capability.{suggestion(name, sorted(CAPABILITIES))}"
+            raise ConfigError((*path, "approximate", index), message)
+    try:
+        adapter.options.model_validate(replica.options)
+    except ValidationError as error:
+        problem = first_problem(error, replica.options)
+        message = problem.message
+        if problem.kind == "extra_forbidden":
+            nearest = suggestion(str(problem.path[-1]), adapter.options.model_fields)
+            message = f"not an option of the {replica.engine} engine.{nearest}"
+        raise ConfigError((*path, "options", *problem.path), message) from None

@@ -1,0 +1,28 @@
+"""The errors that a client can see."""
+
+
+class ApiError(Exception):
+    """Becomes OpenAI's error body. `param` is the request field at fault, if there is one."""
+
+    def __init__(
+        self,
+        message: str,
+        param: str | None = None,
+        *,
+        code: str = "invalid_value",
+        status: int = 400,
+        retry_after: int | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message, self.param, self.code, self.status = message, param, code, status
+        self.retry_after = retry_after
+
+
+def over_limit(what: str, limit_name: str, limit: int, param: str | None = None) -> ApiError:
+    message = f"{what}, but the limit is {limit} (limits.{limit_name} in the server's config)."
+    return ApiError(message, param, code="limit_exceeded")
+
+
+def shorten(text: str, length: int = 80) -> str:
+    """Keeps an error that quotes the caller's input short."""
+    return text if len(text) <= length else text[: length - 3] + "..."

@@ -1,0 +1,32 @@
+"""The bounds on how much one request may ask for."""
+
+from tokenport.config import Limits
+from tokenport.errors import over_limit
+from tokenport_adapters.protocol import Job
+
+
+def check_sequences(count: int, limits: Limits, param: str) -> None:
+    if count > limits.max_sequences:
+        what = f"This request has {count} sequences"
+        raise over_limit(what, "max_sequences", limits.max_sequences, param)
+
+
+def check_alternatives(count: int | None, limits: Limits, param: str) -> None:
+    if count and count > limits.max_top_logprobs:
+        raise over_limit(f"{param} is {count}", "max_top_logprobs", limits.max_top_logprobs, param)
+
+
+def check_entries(jobs: list[Job], limits: Limits) -> int:
+    """Returns how many logprobs the jobs can yield."""
+    total = sum(map(_entries, jobs))
+    if total > limits.max_logprob_entries:
+        what = f"With its alternatives, this request could return {total} logprobs"
+        raise over_limit(what, "max_logprob_entries", limits.max_logprob_entries)
+    return total
+
+
+def _entries(job: Job) -> int:
+    sampled = 0 if job.logprobs is None else job.max_tokens * (1 + job.logprobs)
+    if scoring := job.scoring:
+        return sampled + (len(job.prompt) - scoring.start) * (1 + scoring.top) + scoring.next
+    return sampled

@@ -1,0 +1,48 @@
+"""Runs a request's sequences side by side."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+async def merge(streams: Sequence[AsyncGenerator[T, None]]) -> AsyncGenerator[list[T], None]:
+    """Yields whatever has arrived. The first failure, or closing this, closes all the streams."""
+    if len(streams) == 1:
+        async with aclosing(streams[0]) as only:
+            async for item in only:
+                yield [item]
+        return
+    arrived: list[T] = []
+    ended: list[asyncio.Task[None]] = []
+    news = asyncio.Event()
+
+    async def pump(stream: AsyncGenerator[T, None]) -> None:
+        async with aclosing(stream):
+            async for item in stream:
+                arrived.append(item)
+                news.set()
+
+    def note_end(task: asyncio.Task[None]) -> None:
+        ended.append(task)
+        news.set()
+
+    tasks = {asyncio.create_task(pump(stream)) for stream in streams}
+    for task in tasks:
+        task.add_done_callback(note_end)
+    try:
+        while tasks or arrived:
+            await news.wait()
+            news.clear()
+            while arrived:
+                items, arrived[:] = arrived[:], []
+                yield items
+            while ended:
+                tasks.remove(task := ended.pop())
+                task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

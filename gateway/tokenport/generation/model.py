@@ -1,0 +1,109 @@
+"""A served model: its text handling, its pool of replicas, and its defaults."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+
+from pydantic import ValidationError
+
+from tokenport.config import Limits, ModelConfig
+from tokenport.errors import ApiError
+from tokenport.routing.pool import Pool
+from tokenport.routing.replica import Replica
+from tokenport.sampling import SamplingFields
+from tokenport.text.load import ModelText, load_text
+from tokenport.validation import first_problem
+from tokenport_adapters.errors import LoadError
+from tokenport_adapters.protocol import EngineInfo
+
+log = logging.getLogger(__name__)
+
+
+class Model:
+    text: ModelText
+    """Like `context_length` and `vocab_size`, there once the model is `loaded`."""
+
+    def __init__(self, name: str, config: ModelConfig, limits: Limits) -> None:
+        self.name, self.config, self.limits = name, config, limits
+        self.pool = Pool(name, [Replica.create(each, config) for each in config.replicas], limits)
+        self.defaults = config.defaults
+        self.loaded = False
+
+    @property
+    def context_length(self) -> int:
+        return self.config.context_length or min(info.context_length for info in self._infos())
+
+    @property
+    def vocab_size(self) -> int:
+        return min(info.vocab_size for info in self._infos())
+
+    async def load(self) -> None:
+        # The tokenizer first: it is small, and so a wrong name is found at once.
+        source = self.config.tokenizer or self.config.source
+        has_text = await self._load_text(source)
+        async with asyncio.TaskGroup() as group:
+            for replica in self.pool.replicas:
+                group.create_task(self._start(replica))
+        files = [info.vocabulary_file for info in self._infos() if info.vocabulary_file]
+        if not has_text and (
+            self.config.tokenizer or not files or not await self._load_text(files[0])
+        ):
+            raise LoadError(f"'{source}' has no tokenizer files. Set tokenizer to where they are.")
+        for replica in self.pool.replicas:
+            if replica.engine.info and (mismatch := self._mismatch(replica.engine.info)):
+                raise LoadError(f"replica '{replica.name}': {mismatch}")
+        self._settle_defaults()
+        self.loaded = True
+
+    async def close(self) -> None:
+        await asyncio.gather(*(replica.engine.close() for replica in self.pool.replicas))
+        if hasattr(self, "text"):
+            self.text.tokenizer.close()
+
+    def check_ids(self, ids: Iterable[int], param: str) -> None:
+        if (highest := max(ids, default=0)) >= (size := self.vocab_size):
+            message = f"{param} holds token id {highest}, but this model's ids end at {size - 1}."
+            raise ApiError(message, param)
+
+    def _infos(self) -> list[EngineInfo]:
+        return [replica.engine.info for replica in self.pool.replicas if replica.engine.info]
+
+    async def _load_text(self, source: str) -> bool:
+        if text := await asyncio.to_thread(load_text, self.config, source):
+            self.text = text
+        return text is not None
+
+    async def _start(self, replica: Replica) -> None:
+        log.info("%s: loading replica '%s' (%s)", self.name, replica.name, replica.config.engine)
+        try:
+            await replica.engine.start()
+        except LoadError as error:
+            raise LoadError(f"replica '{replica.name}': {error}") from error
+
+    def _mismatch(self, info: EngineInfo) -> str | None:
+        if info.context_length < (wanted := self.context_length):
+            return f"its context holds {info.context_length} tokens, but context_length is {wanted}"
+        vocabulary = self.text.tokenizer.vocabulary
+        if info.vocab_size < len(vocabulary) - len(vocabulary.control_ids):
+            return f"it has {info.vocab_size} token ids, but the tokenizer has {len(vocabulary)}"
+        for token, piece in info.sample_pieces:
+            if token < len(vocabulary) and (ours := vocabulary.piece(token)) != piece:
+                return (
+                    f"its vocabulary is not the tokenizer's: id {token} is {piece!r} there, and "
+                    f"{ours!r} here"
+                )
+        return None
+
+    def _settle_defaults(self) -> None:
+        if self.config.use_generation_config:
+            stated = self.text.generation_config
+            try:
+                self.defaults = self.defaults.over(SamplingFields.model_validate(stated))
+            except ValidationError as error:
+                problem = first_problem(error, stated)
+                message = f"its generation config's {problem.where} {problem.message}"
+                raise LoadError(message) from None
+        try:
+            self.check_ids(self.text.eos_ids, "eos_token_ids")
+        except ApiError as error:
+            raise LoadError(error.message) from None

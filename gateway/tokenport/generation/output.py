@@ -1,0 +1,82 @@
+"""Turns one sequence's steps into text, and decides where it ends."""
+
+from msgspec import Struct
+
+from tokenport.generation.prepare import Plan
+from tokenport.text.decoder import TextDecoder
+from tokenport.text.stop import StopFilter
+from tokenport.text.vocabulary import Vocabulary
+from tokenport_adapters.protocol import FinishReason, Logprob, Step
+
+
+class Delta(Struct):
+    """What a sequence has added. The sum of its deltas is its whole output."""
+
+    index: int
+    text: str = ""
+    ids: list[int] = []
+    logprobs: list[Logprob] = []
+    offsets: list[int] = []
+    first: bool = False
+    prompt_scores: list[Logprob] = []
+    """Whole, in the first delta: one for each prompt token but the first."""
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+
+    def extend(self, later: "Delta") -> None:
+        self.text += later.text
+        self.ids += later.ids
+        self.logprobs += later.logprobs
+        self.offsets += later.offsets
+        self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
+
+
+class OutputReader:
+    """The result does not depend on how the engine cuts the ids into steps."""
+
+    def __init__(self, plan: Plan, index: int, vocabulary: Vocabulary) -> None:
+        fields, prompt = plan.fields, plan.prompt_of(index)
+        stops = [fields.stop] if isinstance(fields.stop, str) else fields.stop or []
+        self._index, self._job, self._echo = index, plan.jobs[index], plan.wanted.echo
+        self._decoder = TextDecoder(vocabulary, prompt.ids, len(prompt.text or ""))
+        self._stop = StopFilter(stops, fields.include_stop_str_in_output)
+        self._piece = vocabulary.piece
+        self._hidden = vocabulary.control_ids if fields.skip_special_tokens else frozenset()
+        self._shows_end = fields.include_stop_str_in_output
+        self._scores: list[Logprob] = []
+        self._count = 0
+
+    def feed(self, step: Step) -> Delta | None:
+        self._scores += step.scores
+        if not (step.ids or step.finish):
+            return None
+        delta = Delta(self._index)
+        if self._count == 0:
+            delta.first, delta.prompt_scores = True, self._scores
+        for token in step.ids:
+            self._read(token, delta)
+            if delta.finish_reason:
+                break
+        delta.logprobs += step.logprobs[: len(delta.ids)]
+        delta.finish_reason = delta.finish_reason or step.finish
+        if delta.finish_reason and self._stop.matched is None and (self._count or self._echo):
+            self._add_text(self._decoder.flush(), delta)
+            delta.text += self._stop.flush()
+        return delta
+
+    def _read(self, token: int, delta: Delta) -> None:
+        self._count += 1
+        ends = self._job.ends_at(token)
+        silent = token in self._hidden or (ends and not self._shows_end)
+        text, offset = self._decoder.feed_bytes(b"" if silent else self._piece(token))
+        delta.ids.append(token)
+        delta.offsets.append(offset)
+        if ends:
+            delta.finish_reason = "stop"
+            delta.stop_reason = token if token in self._job.stop_token_ids else None
+        self._add_text(text, delta)
+
+    def _add_text(self, text: str, delta: Delta) -> None:
+        delta.text += self._stop.feed(text, self._count > self._job.sampling.min_tokens)
+        if self._stop.matched is not None:
+            delta.finish_reason, delta.stop_reason = "stop", self._stop.matched

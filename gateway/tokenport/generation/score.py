@@ -1,0 +1,48 @@
+"""Scores passages: the logprob of each token, given those before it."""
+
+import math
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from tokenport.generation.merge import merge
+from tokenport.routing.lease import Lease
+from tokenport_adapters.protocol import Alternatives, Job, Logprob
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    entries: list[Logprob | None]
+    """One for each token; None before the first that was scored."""
+    next: Alternatives | None
+
+    def mask(self, wanted: list[int]) -> list[int]:
+        pairs = zip(wanted, self.entries, strict=True)
+        return [int(bool(on) and entry is not None) for on, entry in pairs]
+
+    def summary(self, mask: list[int]) -> tuple[float, bool]:
+        """The sum of the masked logprobs, and whether each was its position's likeliest token."""
+        counted = [entry for on, entry in zip(mask, self.entries, strict=True) if on and entry]
+        return math.fsum(each.value for each in counted), all(each.rank == 1 for each in counted)
+
+
+async def score(jobs: list[Job], lease: Lease) -> list[Scores]:
+    results: dict[int, Scores] = {}
+    streams = [_score_one(index, job, lease) for index, job in enumerate(jobs)]
+    async with aclosing(merge(streams)) as batches:
+        async for batch in batches:
+            results.update(batch)
+    return [results[index] for index in range(len(jobs))]
+
+
+async def _score_one(
+    index: int, job: Job, lease: Lease
+) -> AsyncGenerator[tuple[int, Scores], None]:
+    assert job.scoring
+    entries: list[Logprob | None] = [None] * job.scoring.start
+    likeliest = None
+    async with aclosing(lease.run(job)) as steps:
+        async for step in steps:
+            entries += step.scores
+            likeliest = step.next or likeliest
+    yield index, Scores(entries, likeliest)

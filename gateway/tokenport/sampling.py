@@ -1,0 +1,116 @@
+"""The sampling fields, as a request or a model's `defaults` gives them."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, StringConstraints, model_validator
+
+from tokenport.validation import Fields, refusal
+from tokenport_adapters.protocol import LogprobsMode
+
+Count = Annotated[int, Field(ge=0, le=2**31 - 1)]
+TokenIds = Annotated[list[Count], Field(fail_fast=True)]
+_Phrase = Annotated[str, StringConstraints(min_length=1, max_length=4096)]
+_TokenKey = Annotated[str, StringConstraints(pattern="^[0-9]{1,10}$")]
+
+
+class SamplingFields(Fields):
+    max_tokens: Count | None = None
+    """The most tokens to sample. Default: 16 for completions, the rest of the context for chat."""
+    min_tokens: Count = 0
+    """No end token is sampled, and no stop string counts, until there are this many tokens."""
+    allowed_token_ids: Annotated[TokenIds, Field(min_length=1)] | None = None
+    bad_words: Annotated[list[_Phrase], Field(max_length=1024, fail_fast=True)] = Field(default=[])
+    """Words whose tokens may not be sampled in a row, with or without a leading space."""
+    logit_bias: dict[_TokenKey, Annotated[float, Field(ge=-100, le=100)]] = Field(default={})
+    repetition_penalty: float = Field(1.0, ge=1e-3, le=1e3)
+    """Over prompt and output."""
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    """Over the output only."""
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    """Over the output only."""
+    temperature: float = Field(1.0, ge=0)
+    """0 is greedy."""
+    min_p: float = Field(0.0, ge=0, le=1)
+    top_k: int = Field(0, ge=-1, le=2**31 - 1)
+    """0 and -1 are off."""
+    top_p: float = Field(1.0, ge=0, le=1)
+    typical_p: float = Field(1.0, gt=0, le=1)
+    epsilon_cutoff: float = Field(0.0, ge=0, lt=1)
+    eta_cutoff: float = Field(0.0, ge=0, lt=1)
+    seed: int | None = Field(None, ge=-(2**63), le=2**64 - 1)
+    stop: _Phrase | Annotated[list[_Phrase], Field(max_length=64, fail_fast=True)] | None = None
+    stop_token_ids: Annotated[TokenIds, Field(max_length=1024)] = Field(default=[])
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    logprobs_mode: LogprobsMode = "raw"
+    """What a sampled token's logprob means."""
+    max_completion_tokens: Count | None = None
+    """Another name for max_tokens."""
+    max_new_tokens: Count | None = None
+    """Another name for max_tokens."""
+    min_new_tokens: Count | None = None
+    """Another name for min_tokens."""
+    do_sample: bool | None = None
+    """False is temperature 0."""
+
+    @model_validator(mode="after")
+    def _apply_aliases(self) -> Self:
+        self._alias("max_completion_tokens", "max_tokens")
+        self._alias("max_new_tokens", "max_tokens")
+        self._alias("min_new_tokens", "min_tokens")
+        if self.do_sample and self.temperature == 0:
+            raise refusal("do_sample", "is true, but temperature 0 means greedy decoding")
+        if self.do_sample is False:
+            self.temperature = 0.0
+        return self
+
+    def _alias(self, alias: str, name: str) -> None:
+        if (value := getattr(self, alias)) is None:
+            return
+        if name in self.model_fields_set and getattr(self, name) != value:
+            raise refusal(alias, f"is another name for {name}, and they differ; send one of them")
+        setattr(self, name, value)
+
+    def over(self, defaults: "SamplingFields") -> Self:
+        """These fields, with those that were left out taken from the defaults."""
+        taken = defaults.model_fields_set - self.model_fields_set
+        if self.do_sample and defaults.temperature == 0:
+            taken -= {"temperature", "do_sample"}
+        if not taken:
+            return self
+        return self.model_copy(update={name: getattr(defaults, name) for name in taken})
+
+
+class SchedulingFields(Fields):
+    cache_salt: str = Field("", max_length=1024)
+    """Requests share cached prefixes only if their salts are equal."""
+    priority: int = Field(0, ge=-(2**63), le=2**63 - 1)
+    """Lower starts sooner."""
+
+
+class GenerationFields(SamplingFields, SchedulingFields):
+    """With those that only a request can set."""
+
+    n: int = Field(1, ge=1, le=2**31 - 1)
+    """Choices for each prompt."""
+    num_return_sequences: int | None = Field(None, ge=1, le=2**31 - 1)
+    """Another name for n."""
+    best_of: int | None = Field(None, ge=1, le=2**31 - 1)
+    """Samples this many, and returns the n with the highest mean logprob."""
+    truncate_prompt_tokens: int | None = Field(None, ge=-1, le=2**31 - 1)
+    """Keeps only this many of a prompt's last tokens; -1 keeps as many as fit."""
+
+    @property
+    def candidates(self) -> int:
+        """How many sequences are sampled for each prompt."""
+        return self.best_of or self.n
+
+    @model_validator(mode="after")
+    def _check_counts(self) -> Self:
+        self._alias("num_return_sequences", "n")
+        if self.best_of is not None and self.best_of < self.n:
+            raise refusal("best_of", f"should be at least n ({self.n})")
+        if self.truncate_prompt_tokens == 0:
+            raise refusal("truncate_prompt_tokens", "should be -1, or 1 or more")
+        return self

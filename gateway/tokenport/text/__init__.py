@@ -1,0 +1,1 @@
+"""Everything between text and token ids. It is synchronous, and knows no engine."""

@@ -1,0 +1,97 @@
+"""Turns a conversation into the text that the model reads."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tokenport.errors import ApiError, shorten
+from tokenport.text.controls import ControlTokens, new_mark
+from tokenport.text.template import ChatTemplate, Message
+from tokenport.text.tokenizer import Text
+from tokenport.text.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    messages: list[Message]
+    """Each with `role` and a string as `content`."""
+    tools: list[dict[str, Any]] | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)
+
+    def before(self, index: int) -> "Conversation":
+        return replace(self, messages=self.messages[:index])
+
+    def with_content(self, index: int, content: str) -> "Conversation":
+        messages = list(self.messages)
+        messages[index] = {**messages[index], "content": content}
+        return replace(self, messages=messages)
+
+
+class ChatRenderer:
+    def __init__(
+        self, templates: Mapping[str, str], vocabulary: Vocabulary, allow_control_tokens: bool
+    ) -> None:
+        """`templates` holds Jinja source under `default`, and perhaps under `tool_use`."""
+        names = {f"{name}_token": vocabulary.spell(at) for name, at in vocabulary.named_ids.items()}
+        self._templates = {name: ChatTemplate(source, names) for name, source in templates.items()}
+        self._controls = None if allow_control_tokens else ControlTokens(vocabulary)
+
+    def render(
+        self, conversation: Conversation, add_generation_prompt: bool, then: str = ""
+    ) -> Text:
+        """The conversation's text; `then` is more of the caller's text, to put after it."""
+        mark = new_mark()
+        marked = self._render(conversation, add_generation_prompt, mark) + self._escape(then, mark)
+        return self._unescape(marked, mark)
+
+    def render_unfinished(self, conversation: Conversation) -> Text:
+        """The text up to the end of the last message's content, for the model to go on with."""
+        mark, end = new_mark(), new_mark()
+        content = conversation.messages[-1]["content"]
+        # The space shows whether the template trims: if so, it would have trimmed the content.
+        marked = self._render(conversation.with_content(-1, f"{content}{end} "), False, mark)
+        before, found, after = marked.rpartition(end)
+        if not found or end in before or content.strip() not in before.replace(mark, ""):
+            message = "The model's chat template rewrites the last message, so it cannot go on."
+            raise ApiError(message, "continue_final_message", code="chat_template_error")
+        return self._unescape(before if after.startswith(" ") else before.rstrip(), mark)
+
+    def _render(self, conversation: Conversation, add_generation_prompt: bool, mark: str) -> str:
+        template = self._template_for(conversation)
+        variables = {**conversation.variables, "tools": conversation.tools}
+        messages = self._escape(conversation.messages, mark)
+        return template.render(messages, add_generation_prompt, self._escape(variables, mark))
+
+    def _escape(self, value: Any, mark: str) -> Any:
+        return self._controls.escape(value, mark) if self._controls else value
+
+    def _unescape(self, marked: str, mark: str) -> Text:
+        return self._controls.unescape(marked, mark) if self._controls else Text(marked)
+
+    def _template_for(self, conversation: Conversation) -> ChatTemplate:
+        for_tools = self._templates.get("tool_use") if conversation.tools else None
+        if (template := for_tools or self._templates.get("default")) is None:
+            raise ApiError(
+                "This model has no chat template. Send a prompt to /v1/completions, "
+                "or set the model's chat_template in the server's config.",
+                "messages",
+                code="chat_template_error",
+            )
+        if reserved := template.reserved_names & conversation.variables.keys():
+            message = f"chat_template_kwargs cannot set '{shorten(min(reserved))}'."
+            raise ApiError(message, "chat_template_kwargs")
+        if conversation.tools and not template.reads_tools:
+            raise _ignored("tools", "tools")
+        has_calls = any("tool_calls" in message for message in conversation.messages)
+        if has_calls and not template.reads_tool_calls:
+            raise _ignored("tool_calls", "messages")
+        return template
+
+
+def _ignored(name: str, param: str) -> ApiError:
+    return ApiError(
+        f"This model's chat template would drop {name}. Leave them out, or set the model's "
+        "chat_template in the server's config to one that writes them.",
+        param,
+        code="chat_template_error",
+    )

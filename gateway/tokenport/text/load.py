@@ -1,0 +1,182 @@
+"""Reads a model's tokenizer, chat template, end tokens and sampling defaults from its files."""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+
+from tokenport.config import ModelConfig, is_inline_template
+from tokenport.text.chat import ChatRenderer
+from tokenport.text.gguf_tokenizer import GgufTokenizer
+from tokenport.text.json_tokenizer import JsonTokenizer
+from tokenport.text.tokenizer import Tokenizer
+from tokenport.text.turns import end_of_turn_id
+from tokenport_adapters.errors import LoadError
+from tokenport_adapters.hub import folder_with, is_gguf_file
+
+_OLDER_VOCABULARIES = ["tokenizer.model", "spiece.model", "vocab.json", "merges.txt"]
+_FILES = [
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("config.json", "generation_config.json", "chat_template.jinja", "chat_template.json"),
+    "additional_chat_templates/tool_use.jinja",
+]
+_GENERATION_KEYS = (
+    *("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"),
+    *("repetition_penalty", "max_new_tokens", "min_new_tokens", "do_sample"),
+)
+_GGUF_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
+_CONVERT = (
+    "import sys; from transformers import AutoTokenizer;"
+    "AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=False)"
+    ".save_pretrained(sys.argv[2])"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class ModelText:
+    tokenizer: Tokenizer
+    chat: ChatRenderer
+    eos_ids: tuple[int, ...]
+    end_of_turn_ids: frozenset[int]
+    generation_config: dict[str, Any]
+
+
+def load_text(config: ModelConfig, source: str) -> ModelText | None:
+    """None if the source has no tokenizer, as a repository of GGUF files has none."""
+    if is_gguf_file(source):
+        return _from_gguf(config, Path(source))
+    revision = config.revision if source == config.source else None
+    folder = folder_with(source, _FILES, revision)
+    if (folder / "tokenizer.json").is_file():
+        return _from_folder(config, folder, folder)
+    folder = folder_with(source, _OLDER_VOCABULARIES, revision)
+    if not any((folder / name).is_file() for name in _OLDER_VOCABULARIES):
+        return None
+    with TemporaryDirectory() as converted:
+        # In another process, because transformers imports torch.
+        command = [sys.executable, "-P", "-c", _CONVERT, str(folder), converted]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        if not Path(converted, "tokenizer.json").is_file():
+            cause = result.stderr.strip().rpartition("\n")[2]
+            raise LoadError(
+                f"'{source}' has no tokenizer.json, and transformers could not make one ({cause}). "
+                "Set tokenizer to a folder or repository that has that file."
+            )
+        return _from_folder(config, folder, Path(converted))
+
+
+def _from_folder(config: ModelConfig, folder: Path, tokenizer_folder: Path) -> ModelText:
+    settings = _json(tokenizer_folder / "tokenizer_config.json")
+    if "added_tokens_decoder" not in settings:
+        settings |= _json(tokenizer_folder / "special_tokens_map.json")
+    weights = _weights_folder(config, folder)
+    model_config = _json(weights / "config.json")
+    generation = _json(weights / "generation_config.json")
+    stated = {**model_config.get("text_config", {}), **model_config, **generation}
+    file = tokenizer_folder / "tokenizer.json"
+    try:
+        tokenizer = JsonTokenizer(file.read_text(encoding="utf-8-sig"), settings)
+    except Exception as error:
+        raise LoadError(f"'{file}' is not a tokenizer: {error}") from error
+    # GPT-2 and its kin name these two only in the model's config.
+    for name in ("bos", "eos"):
+        token = stated.get(f"{name}_token_id", -1)
+        if f"{name}_token" not in settings and token in range(len(tokenizer.vocabulary)):
+            tokenizer.vocabulary.named_ids[name] = token
+    eos = stated.get("eos_token_id")
+    eos_ids = [
+        *(eos if isinstance(eos, list) else [eos]),
+        tokenizer.vocabulary.named_ids.get("eos"),
+    ]
+    chat = _renderer(config, tokenizer, _templates(folder, settings))
+    defaults = {key: generation[key] for key in _GENERATION_KEYS if key in generation}
+    return _assemble(config, tokenizer, chat, eos_ids, defaults)
+
+
+def _weights_folder(config: ModelConfig, tokenizer_folder: Path) -> Path:
+    """The generation config belongs to the weights, even if the tokenizer is from elsewhere."""
+    if config.tokenizer and not is_gguf_file(config.source):
+        names = ["config.json", "generation_config.json"]
+        folder = folder_with(config.source, names, config.revision)
+        if any((folder / name).is_file() for name in names):
+            return folder
+    return tokenizer_folder
+
+
+def _from_gguf(config: ModelConfig, path: Path) -> ModelText:
+    tokenizer = GgufTokenizer(path)
+    keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+    templates = {name: tokenizer.metadata.get(key) for name, key in keys.items()}
+    chat = _renderer(config, tokenizer, templates)
+    # The format has no generation config, where a chat model would list its end of turn.
+    eos_ids = [tokenizer.vocabulary.named_ids.get(name) for name in ("eos", "eot", "eom")]
+    eos_ids.append(end_of_turn_id(chat, tokenizer.vocabulary))
+    defaults = {
+        _GGUF_SAMPLING.get(name, name): json.loads(value)
+        for key, value in tokenizer.metadata.items()
+        if (name := key.removeprefix("general.sampling.")) != key
+    }
+    return _assemble(config, tokenizer, chat, eos_ids, defaults)
+
+
+def _assemble(
+    config: ModelConfig,
+    tokenizer: Tokenizer,
+    chat: ChatRenderer,
+    own_eos_ids: list[int | None],
+    defaults: dict[str, Any],
+) -> ModelText:
+    own = {token for token in own_eos_ids if token is not None and token >= 0}
+    eos_ids = own if config.eos_token_ids is None else set(config.eos_token_ids)
+    end_of_turn = end_of_turn_id(chat, tokenizer.vocabulary)
+    ends = own | eos_ids | (set() if end_of_turn is None else {end_of_turn})
+    return ModelText(tokenizer, chat, tuple(sorted(eos_ids)), frozenset(ends), defaults)
+
+
+def _templates(folder: Path, settings: dict[str, Any]) -> dict[str, str | None]:
+    stated = settings.get("chat_template") or _json(folder / "chat_template.json").get(
+        "chat_template"
+    )
+    listed = stated if isinstance(stated, list) else [{"name": "default", "template": stated}]
+    templates = {entry["name"]: entry["template"] for entry in listed}
+    files = {"default": "chat_template.jinja", "tool_use": _FILES[-1]}
+    return {
+        name: _read(folder / file) if (folder / file).is_file() else templates.get(name)
+        for name, file in files.items()
+    }
+
+
+def _renderer(
+    config: ModelConfig, tokenizer: Tokenizer, own: dict[str, str | None]
+) -> ChatRenderer:
+    templates = {name: source for name, source in own.items() if source}
+    if chosen := config.chat_template:
+        templates = {"default": chosen if is_inline_template(chosen) else _read(Path(chosen))}
+    try:
+        return ChatRenderer(templates, tokenizer.vocabulary, config.allow_control_tokens)
+    except TemplateSyntaxError as error:
+        raise LoadError(
+            f"the chat template is not valid Jinja, at line {error.lineno}: {error.message} "
+            "Set chat_template to one that is."
+        ) from error
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise LoadError(f"'{file}' could not be read: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise LoadError(f"'{file}' is not UTF-8 text: {error.reason}") from error
+
+
+def _json(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(_read(file))) if file.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise LoadError(f"'{file}' is not a JSON object: {error}") from error

@@ -1,0 +1,104 @@
+"""What requests and the config share: strict fields, and one readable sentence for a mistake."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
+from pydantic_core import ErrorDetails, PydanticCustomError
+
+from tokenport.errors import shorten
+
+Path = tuple[str | int, ...]
+IGNORE_UNKNOWN = {"unknown_fields": "ignore"}
+"""As the context of a validation, drops unknown fields instead of refusing them."""
+
+
+class Fields(BaseModel):
+    """Null means left out. An unknown name is refused, with the nearest known one."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls_and_refuse_unknown(cls, data: Any, info: ValidationInfo) -> Any:
+        if not isinstance(data, dict):
+            return data
+        given = {name: value for name, value in data.items() if value is not None}
+        if info.context != IGNORE_UNKNOWN:
+            for name in given:
+                if name not in cls.__pydantic_fields__:
+                    raise unknown_name(name, cls.__pydantic_fields__)
+        return given
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    path: Path
+    message: str
+    kind: str
+
+    @property
+    def where(self) -> str:
+        parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.path)
+        return shorten("".join(parts).removeprefix("."), 200)
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    nearest = get_close_matches(name[:64].lower(), list(known), n=1, cutoff=0)
+    return f" The nearest is '{nearest[0]}'." if nearest else ""
+
+
+def refusal(name: str, message: str, kind: str = "invalid_value") -> PydanticCustomError:
+    """An error that a model's validator raises about one of its fields."""
+    return PydanticCustomError(kind, "{message}", {"name": name, "message": message})
+
+
+def unknown_name(name: str, known: Iterable[str]) -> PydanticCustomError:
+    return refusal(name, f"not a known name here.{suggestion(name, known)}", "unknown_parameter")
+
+
+def first_problem(error: ValidationError, data: Any) -> Problem:
+    problems = [_problem(details, data) for details in error.errors(include_url=False)[:50]]
+    # A union fails once for each of its members. The one that got furthest is what was meant.
+    best = problems[0]
+    for problem in problems[1:]:
+        if _fork(problem.path, best.path) and _depth(problem.path) > _depth(best.path):
+            best = problem
+    rivals = [each for each in problems if each.path == best.path]
+    telling = [each.message for each in rivals if not each.kind.endswith("_type")]
+    messages = dict.fromkeys(telling or [each.message for each in rivals])
+    message = ", or ".join(messages).replace(", or should be", ", or")
+    return Problem(best.path, message if message.endswith(".") else f"{message}.", best.kind)
+
+
+def _fork(path: Path, other: Path) -> bool:
+    """Whether both paths can be readings of one value: they part at a list, or not at all."""
+    for mine, theirs in zip(path, other, strict=False):
+        if mine != theirs:
+            return isinstance(mine, int)
+    return True
+
+
+def _depth(path: Path) -> tuple[int, list[int]]:
+    return len(path), [part for part in path if isinstance(part, int)]
+
+
+def _problem(details: ErrorDetails, data: Any) -> Problem:
+    # Following the location through the data leaves out the names of union members.
+    path: list[str | int] = []
+    for part in details["loc"]:
+        in_list = isinstance(data, list) and isinstance(part, int)
+        if in_list or (isinstance(data, dict) and part in data):
+            path.append(part)
+            data = data[part]
+    kind = details["type"]
+    message = details["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if kind == "missing":
+        path, message = [*path, details["loc"][-1]], "is required"
+    elif kind in ("model_type", "dict_type"):
+        message = "should be an object with named fields"
+    elif name := details.get("ctx", {}).get("name"):
+        path.append(name)
+    return Problem(tuple(path), message, kind)
