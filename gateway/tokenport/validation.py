@@ -88,15 +88,15 @@ def _depth(path: Path) -> tuple[int, list[int]]:
 def _problem(details: ErrorDetails, data: Any) -> Problem:
     # Following the location through the data leaves out the names of union members.
     path: list[str | int] = []
-    for part in details["loc"]:
+    kind, location = details["type"], details["loc"]
+    for part in location[:-1] if kind == "missing" else location:
         in_list = isinstance(data, list) and isinstance(part, int)
         if in_list or (isinstance(data, dict) and part in data):
             path.append(part)
             data = data[part]
-    kind = details["type"]
     message = details["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if kind == "missing":
-        path, message = [*path, details["loc"][-1]], "is required"
+        path, message = [*path, location[-1]], "is required"
     elif kind in ("model_type", "dict_type"):
         message = "should be an object with named fields"
     elif name := details.get("ctx", {}).get("name"):

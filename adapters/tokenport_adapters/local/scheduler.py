@@ -109,7 +109,7 @@ class Scheduler:
         return sequence
 
     def _prefix_is_coming(self, tokens: list[int], salt: str) -> bool:
-        enough = self._slots.longest_match(tokens, salt)[0] + _WORTH_WAITING
+        enough = max(self._slots.longest_match(tokens, salt)[0] + 1, _WORTH_WAITING)
         return any(
             other.job.cache_salt == salt and common_prefix(other.tokens, tokens) >= enough
             for other in self._running

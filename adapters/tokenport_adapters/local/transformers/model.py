@@ -16,7 +16,8 @@ class Model:
         self.takes_positions = "position_ids" in parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), None)
         self._slices_logits = "logits_to_keep" in parameters
-        self._device = module.device
+        # Offloaded weights are on "meta"; accelerate moves the inputs to where they are needed.
+        self._device = "cpu" if module.device.type == "meta" else module.device
         self._call = module
 
     def compile(self, settings: dict[str, Any]) -> None:
