@@ -1,0 +1,43 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+VENV ?= .venv
+ARGS ?=
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+ENGINE := $(if $(shell echo '$(MODEL)' | grep -iE '[.-]gguf$$'),llamacpp,transformers)
+
+.PHONY: serve test lint quick openapi
+
+serve: $(VENV)/.$(ENGINE)
+	$(BIN)/tokenport serve '$(MODEL)' $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+quick: lint
+	$(BIN)/pytest tests/unit $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+openapi: $(VENV)/.dev
+	$(BIN)/python -m tokenport.api.openapi > openapi/openapi.json
+
+$(VENV)/.created:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	touch $@
+
+# pip keeps the wheel that it builds for llama.cpp in its own cache, so that happens only once.
+$(VENV)/.transformers $(VENV)/.llamacpp: $(VENV)/.%: $(VENV)/.created pyproject.toml constraints.txt
+	$(INSTALL) --editable '.[$*]'
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.created pyproject.toml constraints.txt
+	$(INSTALL) --editable '.[transformers]' --group dev
+	$(INSTALL) --editable '.[llamacpp]' || echo 'llama.cpp could not be built: its tests will be skipped.'
+	touch $@

@@ -1,0 +1,34 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.parts import ROOT
+from tokenport.api.openapi import document
+from tokenport.api.routes import OPERATIONS
+
+FILE = ROOT / "openapi" / "openapi.json"
+
+
+def test_the_file_is_current_and_is_what_the_gateway_serves(scripted):
+    assert json.loads(FILE.read_text()) == document(), "run `make openapi`"
+    assert scripted.http.get("/openapi.json").json() == document()
+
+
+@pytest.mark.parametrize(
+    ("path", "example"),
+    [(each.path, example) for each in OPERATIONS for example in each.examples.values()],
+)
+def test_every_example_works(transformers_gateway, path, example):
+    assert transformers_gateway.send(path, **example).status_code == 200
+
+
+def test_generated_requests_cause_no_server_error_and_replies_fit_the_schema(scripted, tmp_path):
+    checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
+    options = ["--url", scripted.url, "--checks", checks, "--seed", "1", "--max-examples", "40"]
+    command = [Path(sys.executable).with_name("schemathesis"), "run", FILE, *options]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stdout[-6000:]
+    assert len(scripted.engine.jobs) > 50

@@ -1,0 +1,78 @@
+import signal
+import socket
+
+import psutil
+import pytest
+
+from tests.support.gateway import run_cli, serving
+from tests.support.http import COMPLETIONS, wait_until
+from tests.support.parts import GPT2, SMOL, gguf, hub_model
+
+
+def failure(*arguments, **options):
+    """The one line that the command ends with."""
+    result = run_cli(*arguments, **options)
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    last = result.stderr.splitlines()[-1]
+    assert last.startswith("error: ")
+    return last
+
+
+def test_check_accepts_a_good_config_and_points_at_a_bad_line(tmp_path):
+    file = tmp_path / "config.yaml"
+    file.write_text("models:\n  smol:\n    source: ./smol.gguf\n")
+    result = run_cli("check", file)
+    assert (result.returncode, "smol: llamacpp" in result.stdout) == (0, True)
+    file.write_text("models:\n  smol:\n    sorce: x\n")
+    assert f"{file}:3: models.smol.sorce" in failure("check", file)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "remedy"),
+    [
+        ([], "MODEL or --config"),
+        (["--config", "missing.yaml"], "No such file"),
+        (["./missing-folder"], "does not exist"),
+        (["missing.gguf"], "does not exist"),
+        (["no such model"], "hub did not give it"),
+        ([SMOL, "--engine", "transformer"], "'transformers'"),
+        ([SMOL, "-o", "dtpye=float32"], "'dtype'"),
+        ([SMOL, "-o", "dtype"], "KEY=VALUE"),
+    ],
+)
+def test_a_mistake_gets_one_line_with_the_remedy(arguments, remedy):
+    assert remedy in failure("serve", *arguments, "--port", 0)
+
+
+def test_a_port_in_use_is_found_before_any_load():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "--port" in failure("serve", SMOL, "--port", taken.getsockname()[1])
+
+
+def test_weights_with_another_vocabulary_are_refused():
+    arguments = [gguf(GPT2), "--tokenizer", hub_model(SMOL), "--port", 0]
+    assert "vocabulary is not the tokenizer's" in failure("serve", *arguments)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_it_is_alive_during_a_load_and_a_signal_then_leaves_no_child(number):
+    with serving(hub_model(SMOL), "--name", "smol", until="/health") as gateway:
+        (worker,) = wait_until(gateway.workers)
+        # Holds the load where it is, however fast the machine.
+        worker.suspend()
+        assert gateway.http.get("/ready").status_code == 503
+        assert gateway.replicas("smol")["transformers"]["state"] == "loading"
+        assert "loading" in gateway.refused(COMPLETIONS, 503, prompt="a")["message"]
+        worker.resume()
+        gateway.process.send_signal(number)
+        assert gateway.process.wait(60) == (-number if number == signal.SIGKILL else 0)
+        wait_until(lambda: has_ended(worker))
+        assert "Traceback" not in gateway.log
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -1,0 +1,54 @@
+import sys
+
+import pytest
+
+from tests.support import scripted as scripted_engine
+from tests.support.gateway import serving
+from tests.support.parts import GPT2, SMOL, gguf, hub_model
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _scripted_engine_is_installed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    scripted_engine.register(folder)
+    sys.path.append(str(folder))
+
+
+@pytest.fixture(scope="session")
+def _shared_scripted_gateway():
+    with scripted_engine.scripted_gateway() as gateway:
+        yield gateway
+
+
+@pytest.fixture
+def scripted(_shared_scripted_gateway):
+    _shared_scripted_gateway.engine.reset()
+    yield _shared_scripted_gateway
+    _shared_scripted_gateway.wait_until_idle()
+
+
+def _serve_smol_and_gpt2(engine, source):
+    """One gateway for each engine, so that one that cannot be had skips only its own tests."""
+    models = {
+        short: {"source": name, "replicas": [{"engine": engine, "source": str(source(name))}]}
+        for short, name in (("smol", SMOL), ("gpt2", GPT2))
+    }
+    return serving(config={"models": models})
+
+
+@pytest.fixture(scope="session")
+def transformers_gateway():
+    with _serve_smol_and_gpt2("transformers", hub_model) as gateway:
+        yield gateway
+
+
+@pytest.fixture(scope="session")
+def llamacpp_gateway():
+    with _serve_smol_and_gpt2("llamacpp", gguf) as gateway:
+        yield gateway
+
+
+@pytest.fixture(scope="session", params=["transformers", "llamacpp"])
+def local(request):
+    """A real gateway on each local engine in turn. Its first model is SmolLM2."""
+    return request.getfixturevalue(f"{request.param}_gateway")

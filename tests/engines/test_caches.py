@@ -1,0 +1,64 @@
+"""Every kind of cache gives a plain forward pass's numbers: chunked, batched, reused and full."""
+
+import random
+
+import pytest
+
+from tests.support.drive import Driver
+from tests.support.parts import convert_to_gguf, require
+from tests.support.reference import Reference, assert_close
+from tokenport_adapters.local.transformers.load import load as load_transformers
+from tokenport_adapters.protocol import Job, Scoring
+from tokenport_adapters.registry import ReplicaSpec
+
+TIGHT = {"max_sequences": 4, "cache_tokens": 100}
+
+
+def check_runner(runner, reference):
+    chance, driver = random.Random(0), Driver(runner)
+
+    def tokens(count):
+        return [chance.randrange(100, 1000) for _ in range(count)]
+
+    def run(prompts):
+        jobs = [
+            Job(ids, 20, seed=at, logprobs=0, scoring=Scoring(start=chance.randint(1, len(ids))))
+            for at, ids in enumerate(prompts)
+        ]
+        outcomes = driver.run(jobs)
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            assert (outcome.failure, len(outcome.ids)) == (None, 20)
+            expected = reference.scores(job.prompt + outcome.ids)[job.scoring.start - 1 :]
+            assert_close(outcome.scores + outcome.logprobs, expected)
+        return outcomes
+
+    stem = tokens(30)
+    outcomes = run(
+        [tokens(3), tokens(11), stem + tokens(4), stem[:20] + tokens(1), tokens(1), stem]
+    )
+    assert any(outcome.waits for outcome in outcomes)
+    # A next turn only adds to a cache, which even a recurrent one allows.
+    (first,) = run([stem[::-1]])
+    history = stem[::-1] + first.ids + tokens(5)
+    (second,) = driver.run([Job(history, 3, logprobs=0)])
+    assert second.cached == 49
+    assert_close(second.logprobs, reference.scores(history + second.ids)[-3:])
+
+
+@pytest.mark.parametrize(
+    "architecture", ["llama", "mistral", "cohere2", "lfm2", "mamba", "rwkv", "bloom", "openai-gpt"]
+)
+def test_transformers(tiny_model, architecture):
+    folder = tiny_model(architecture)
+    spec = ReplicaSpec("tiny", str(folder), {**TIGHT, "batch_tokens": 16}, context_length=64)
+    check_runner(load_transformers(spec), Reference(folder))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "cohere2", "lfm2", "mamba"])
+def test_llamacpp(tiny_model, tmp_path, architecture):
+    require("llama_cpp")
+    from tokenport_adapters.local.llamacpp.load import load
+
+    file = convert_to_gguf(tiny_model(architecture), tmp_path / "tiny.gguf")
+    spec = ReplicaSpec("tiny", str(file), {**TIGHT, "n_batch": 16}, context_length=64)
+    check_runner(load(spec), Reference(tiny_model(architecture)))

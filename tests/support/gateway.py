@@ -1,0 +1,77 @@
+"""The real `tokenport serve`, in a process of its own."""
+
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import httpx
+import psutil
+import yaml
+
+from tests.support.http import Client, wait_until
+
+TOKENPORT = (sys.executable, "-m", "tokenport")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def answers(url):
+    try:
+        return httpx.get(url, trust_env=False).status_code == 200
+    except httpx.TransportError:
+        return False
+
+
+class Gateway(Client):
+    def __init__(self, process, port, log):
+        super().__init__(f"http://127.0.0.1:{port}")
+        self.process, self._log = process, log
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def wait_for(self, path):
+        def is_up():
+            assert self.process.poll() is None, self.log
+            return answers(self.url + path)
+
+        wait_until(is_up, 600)
+
+    def workers(self):
+        children = psutil.Process(self.process.pid).children()
+        return [child for child in children if "tokenport_adapters.local.worker" in child.cmdline()]
+
+
+@contextmanager
+def serving(*arguments, config=None, command=TOKENPORT, until="/ready", env=None):
+    port = free_port()
+    with TemporaryDirectory() as folder:
+        if config:
+            Path(folder, "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+            arguments = ("--config", "config.yaml")
+        log = Path(folder, "log")
+        with log.open("w") as output:
+            line = [*command, "serve", *map(str, arguments), "--port", str(port)]
+            process = subprocess.Popen(line, stdout=output, stderr=output, cwd=folder, env=env)
+        try:
+            gateway = Gateway(process, port, log)
+            gateway.wait_for(until)
+            yield gateway
+        finally:
+            process.terminate()
+            try:
+                process.wait(60)
+            finally:
+                process.kill()
+
+
+def run_cli(*arguments, **options):
+    command = [*TOKENPORT, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)

@@ -1,0 +1,97 @@
+"""A thin client that keeps replies as plain JSON."""
+
+import json
+import time
+
+import httpx
+
+COMPLETIONS, CHAT, LOGPROBS = "/v1/completions", "/v1/chat/completions", "/v1/logprobs"
+
+
+def wait_until(condition, seconds=60):
+    """For what must happen eventually. The limit only turns a hang into a failure."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return result
+
+
+def user(content):
+    return [{"role": "user", "content": content}]
+
+
+class Client:
+    def __init__(self, url, model=None):
+        self.url, self.model = url, model
+        limits = httpx.Limits(max_connections=None)
+        self.http = httpx.Client(base_url=url, timeout=300, limits=limits, trust_env=False)
+
+    def send(self, path, **fields):
+        return self.http.post(path, json={"model": self.model, **fields})
+
+    def post(self, path, **fields):
+        response = self.send(path, **fields)
+        assert response.status_code == 200, response.text
+        return json.loads(response.text, parse_constant=_not_json)
+
+    def complete(self, prompt, **fields):
+        return self.post(COMPLETIONS, prompt=prompt, **fields)["choices"][0]
+
+    def chat(self, messages, **fields):
+        return self.post(CHAT, messages=messages, **fields)["choices"][0]
+
+    def score(self, **fields):
+        return self.post(LOGPROBS, **fields)["data"]
+
+    def refused(self, path, status=400, **fields):
+        response = self.send(path, **fields)
+        assert response.status_code == status, response.text
+        return response.json()["error"]
+
+    def open_stream(self, path, **fields):
+        return self.http.stream("POST", path, json={"model": self.model, "stream": True, **fields})
+
+    def stream(self, path, **fields):
+        with self.open_stream(path, **fields) as response:
+            assert response.status_code == 200, response.read()
+            *chunks, last = events(response)
+        assert last == "[DONE]", last
+        return chunks
+
+    def replicas(self, model):
+        card = self.http.get(f"/v1/models/{model}").json()
+        return {replica["name"]: replica for replica in card["replicas"]}
+
+
+def events(response):
+    for line in response.iter_lines():
+        if data := line.removeprefix("data: "):
+            yield data if data == "[DONE]" else json.loads(data, parse_constant=_not_json)
+
+
+def joined(chunks, index=0):
+    """One choice's chunks added up, into the shape of an unstreamed choice."""
+    total = {}
+    for chunk in chunks:
+        for choice in chunk["choices"]:
+            if choice["index"] == index:
+                _add(total, choice)
+    if "delta" in total:
+        total["message"] = {**total.pop("delta"), "refusal": None}
+    return total
+
+
+def _add(total, part):
+    for key, value in part.items():
+        if isinstance(value, dict):
+            total[key] = total.get(key) or {}
+            _add(total[key], value)
+        elif key in total and (isinstance(value, list) or key in ("text", "content")):
+            total[key] = total[key] + value
+        elif value is not None or key not in total:
+            total[key] = value
+
+
+def _not_json(name):
+    raise AssertionError(f"{name} is not JSON")

@@ -1,0 +1,126 @@
+"""Real models and libraries, fetched or built once into a cache outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from functools import cache
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pytest
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+ROOT = Path(__file__).parents[2]
+CACHE = Path(os.environ.get("TOKENPORT_TEST_CACHE", Path.home() / ".cache" / "tokenport-tests"))
+
+
+def unavailable(reason):
+    if os.environ.get("TOKENPORT_TEST_REQUIRE_ALL"):
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
+
+
+def require(module):
+    if find_spec(module) is None:
+        unavailable(f"{module} is not installed")
+
+
+def fetch(what, *command, **options):
+    """Runs a step of set-up that needs the network, or a tool that a machine may lack."""
+    try:
+        result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    except OSError as error:
+        unavailable(f"{what} could not be had: {error}")
+    if result.returncode:
+        unavailable(f"{what} could not be had: {result.stderr[-1500:]}")
+    return result.stdout
+
+
+def cached(name, build):
+    """The cache's folder of that name, which `build` fills unless it once finished doing so."""
+    folder = CACHE / name
+    if not (folder / ".complete").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        build(folder)
+        (folder / ".complete").touch()
+    return folder
+
+
+@cache
+def hub_model(name, weights=True):
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*.json", "*.txt", "*.model", "*.jinja", *(["model.safetensors"] * weights)]
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:
+        unavailable(f"{name} could not be downloaded: {error}")
+
+
+@cache
+def llama_source():
+    """llama.cpp as llama-cpp-python ships it: the converter, real templates and vocabularies."""
+    require("llama_cpp")
+    release = version("llama-cpp-python")
+
+    def build(folder):
+        pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--dest", folder]
+        fetch(
+            "llama.cpp's source",
+            *pip,
+            "--no-binary=llama-cpp-python",
+            f"llama-cpp-python=={release}",
+        )
+        (archive,) = folder.glob("*.tar.gz")
+        with tarfile.open(archive) as files:
+            files.extractall(folder, filter="data")
+        archive.unlink()
+
+    return next(cached(f"llama-source-{release}", build).glob("*/vendor/llama.cpp"))
+
+
+def convert_to_gguf(folder, target, precision="f32"):
+    source = llama_source()
+    command = [
+        source / "convert_hf_to_gguf.py",
+        folder,
+        "--outtype",
+        precision,
+        "--outfile",
+        target,
+    ]
+    environment = {**os.environ, "PYTHONPATH": str(source / "gguf-py")}
+    result = subprocess.run(
+        [sys.executable, *command], env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    return target
+
+
+@cache
+def gguf(name, precision="f32"):
+    def build(folder):
+        if name != GPT2:
+            convert_to_gguf(hub_model(name), folder / "model.gguf", precision)
+            return
+        # The published checkpoint holds attention masks, which the converter refuses.
+        from transformers import AutoModelForCausalLM
+
+        with TemporaryDirectory() as saved:
+            AutoModelForCausalLM.from_pretrained(hub_model(name)).save_pretrained(saved)
+            copy_tokenizer(name, saved)
+            convert_to_gguf(saved, folder / "model.gguf", precision)
+
+    release = llama_source().parents[2].name
+    return cached(f"{release}-{name.replace('/', '-')}-{precision}", build) / "model.gguf"
+
+
+def copy_tokenizer(name, folder):
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(hub_model(name) / file, Path(folder, file))

@@ -1,0 +1,67 @@
+"""Expected values, from transformers used in the plainest way."""
+
+from functools import cache
+
+import numpy as np
+
+from tests.support.parts import hub_model
+
+TEXTS = [
+    "Crabs 🦀🦀 wave at the family 👨‍👩‍👧 on the beach.",
+    "龘 is a rare character. 你好，世界！ こんにちは。",
+    "def area(r):\n    return 3.14159 * r ** 2  # square metres\n",
+    "The capital of France is Paris, and the capital of Italy is Rome.",
+]
+
+
+class Reference:
+    def __init__(self, folder):
+        from transformers import AutoModelForCausalLM
+
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32").eval()
+
+    def logits(self, ids):
+        """One row for each token: the logits of the token after it. No cache, no batch."""
+        import torch
+
+        with torch.no_grad():
+            return self.model(torch.tensor([ids]), use_cache=False).logits[0].double().numpy()
+
+    def logprobs(self, ids, temperature=1.0):
+        from scipy.special import log_softmax
+
+        return log_softmax(self.logits(ids) / temperature, axis=-1)
+
+    def scores(self, ids, temperature=1.0):
+        """The logprob of each token but the first."""
+        return self.logprobs(ids, temperature)[np.arange(len(ids) - 1), ids[1:]]
+
+    def greedy(self, ids, count, **options):
+        import torch
+
+        prompt = torch.tensor([ids])
+        output = self.model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=count,
+            do_sample=False,
+            **options,
+        )
+        return output[0, len(ids) :].tolist()
+
+
+@cache
+def reference(name):
+    return Reference(hub_model(name))
+
+
+@cache
+def tokenizer(name):
+    """transformers' tokenizer for the model's tokenizer.json, exactly as that file defines it."""
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast.from_pretrained(hub_model(name, weights=False))
+
+
+def assert_close(actual, expected, tolerance=1e-3):
+    np.testing.assert_allclose(np.array(actual, dtype=float), expected, rtol=0, atol=tolerance)

@@ -1,0 +1,101 @@
+import pytest
+
+from tokenport.config_file import ConfigFileError, load_config, parse_option
+
+CONFIG = """\
+models:
+  smol:
+    source: org/modèle
+    defaults: {temperature: 0.7, epsilon_cutoff: 3e-4}
+    replicas:
+      - {name: cpu, engine: transformers, options: {dtype: float32}, tags: [exact]}
+      - {name: 007, source: ./smol.gguf, options: {n_gpu_layers: 0}}
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def write_and_load(text, encoding="utf-8"):
+        (tmp_path / "config.yaml").write_bytes(text.encode(encoding))
+        return load_config(tmp_path / "config.yaml")
+
+    return write_and_load
+
+
+def test_engines_names_and_paths_are_filled_in(load, tmp_path):
+    model = load(CONFIG).models["smol"]
+    assert [(each.name, each.engine) for each in model.replicas] == [
+        ("cpu", "transformers"),
+        ("007", "llamacpp"),
+    ]
+    assert (model.source, model.replicas[1].source) == ("org/modèle", str(tmp_path / "smol.gguf"))
+    assert model.defaults.model_dump(exclude_unset=True) == {
+        "temperature": 0.7,
+        "epsilon_cutoff": 3e-4,
+    }
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(load, encoding):
+    assert load(CONFIG.replace("\n", "\r\n"), encoding) == load(CONFIG)
+
+
+def test_a_legacy_encoding_is_refused_with_the_remedy(load):
+    with pytest.raises(ConfigFileError, match="Save it as UTF-8"):
+        load(CONFIG, "cp1252")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line", "words"),
+    [
+        ("replicas:", "replica:", 5, ["models.smol.replica:", "'replicas'"]),
+        ("temperature", "temprature", 4, ["defaults.temprature", "'temperature'"]),
+        ("0.7", "-1", 4, ["defaults.temperature", "greater than or equal to 0"]),
+        ("dtype:", "dtyp:", 6, ["replicas[0].options.dtyp", "'dtype'"]),
+        ("float32", "float33", 6, ["options.dtype", "'float32'"]),
+        ("n_gpu_layers", "gpu_layers", 7, ["llamacpp", "'n_gpu_layers'"]),
+        ("engine: transformers", "engine: transformer", 6, ["engine", "'transformers'"]),
+        ("tags: [exact]", "url: 'http://127.0.0.1:1'", 6, ["takes no URL"]),
+        ("tags: [exact]", "approximate: [top_q]", 6, ["approximate[0]", "'top_"]),
+        ("{dtype: float32}", "{device: cpu, device_map: auto}", 6, ["not both"]),
+        ("007", "cpu", 7, ["two replicas are named 'cpu'"]),
+        ("    source: org/modèle\n", "", 2, ["models.smol.source", "required"]),
+        ("    defaults", "    source: again\n    defaults", 4, ["'source' is set twice"]),
+        ("org/modèle", "${TOKENPORT_UNSET}", 3, ["TOKENPORT_UNSET is not set"]),
+        ("    defaults", "\tdefaults", 4, ["\\t"]),
+        (CONFIG, "", 1, ["models", "required"]),
+        (CONFIG, "- a", 1, ["should be an object"]),
+    ],
+)
+def test_a_mistake_is_reported_with_file_line_key_and_remedy(load, old, new, line, words):
+    with pytest.raises(ConfigFileError) as caught:
+        load(CONFIG.replace(old, new))
+    assert f"config.yaml:{line}: " in str(caught.value)
+    assert [word for word in words if word not in str(caught.value)] == []
+
+
+def test_environment_variables_are_values_and_never_yaml(load, monkeypatch):
+    monkeypatch.setenv("SOURCE", "a: {b}")
+    monkeypatch.setenv("LIMIT", "5")
+    config = load("limits:\n  max_sequences: ${LIMIT}\nmodels:\n  m:\n    source: ${SOURCE} $${X}")
+    assert (config.limits.max_sequences, config.models["m"].source) == (5, "a: {b} ${X}")
+
+
+def test_anchors_can_share_settings(load):
+    config = load("models:\n  a: &base {source: x, context_length: 9}\n  b: {<<: *base, source: y}")
+    assert (config.models["b"].source, config.models["b"].context_length) == ("y", 9)
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("n_ctx", "512", 512),
+        ("compile", "true", True),
+        ("max_memory", "{0: 8GiB}", {"0": "8GiB"}),
+        ("filename", "*q8_0.gguf", "*q8_0.gguf"),
+        ("revision", "1234567", "1234567"),
+        ("device", "cuda:0", "cuda:0"),
+    ],
+)
+def test_command_line_options_are_read_as_the_file_would_be(key, text, value):
+    assert parse_option(key, text) == value
