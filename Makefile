@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 ENGINE := $(if $(shell echo '$(MODEL)' | grep -iE '[.-]gguf$$'),llamacpp,transformers)
 
-.PHONY: serve test lint quick openapi
+.PHONY: serve test lint quick generated
 
 serve: $(VENV)/.$(ENGINE)
 	$(BIN)/tokenport serve '$(MODEL)' $(ARGS)
@@ -24,8 +24,9 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-openapi: $(VENV)/.dev
+generated: $(VENV)/.dev
 	$(BIN)/python -m tokenport.api.openapi > openapi/openapi.json
+	$(BIN)/python -m tokenport.api.field_table > docs/fields.md
 
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)
@@ -38,6 +39,6 @@ $(VENV)/.transformers $(VENV)/.llamacpp: $(VENV)/.%: $(VENV)/.created pyproject.
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.created pyproject.toml constraints.txt
-	$(INSTALL) --editable '.[transformers]' --group dev
+	$(INSTALL) --editable '.[transformers,triton]' --group dev
 	$(INSTALL) --editable '.[llamacpp]' || echo 'llama.cpp could not be built: its tests will be skipped.'
 	touch $@

@@ -1,6 +1,6 @@
 """What passes between the gateway and an engine: token ids and numbers, never text."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -39,6 +39,8 @@ class Scoring(Struct, frozen=True):
     temperature: float = 1.0
     next: int = 0
     """How many of the likeliest tokens after the prompt to report."""
+    ranks: bool = False
+    """Whether every rank is wanted, and not only whether it is 1."""
 
 
 class Job(Struct, frozen=True, omit_defaults=True):
@@ -63,13 +65,27 @@ class Job(Struct, frozen=True, omit_defaults=True):
     scoring: Scoring | None = None
     cache_salt: str = ""
     priority: int = 0
+    needs_ids: bool = False
+    """Whether steps must hold ids even without logprobs. If not, text and a count will do."""
+    at_once: bool = False
+    """A hint that one reply at the end is as good as a stream."""
 
     def ends_at(self, token: int) -> bool:
         return token in self.stop_token_ids or (token in self.eos_ids and not self.ignore_eos)
 
+    def banned_after(self, output: Sequence[int]) -> list[int]:
+        """The tokens that `bad_words` and `min_tokens` rule out as the next one."""
+        banned = [
+            word[-1]
+            for word in self.sampling.bad_words
+            if len(word) == 1 or tuple(output[1 - len(word) :]) == word[:-1]
+        ]
+        too_early = len(output) < self.sampling.min_tokens
+        return [*banned, *self.eos_ids, *self.stop_token_ids] if too_early else banned
+
 
 class Logprob(Struct, frozen=True, array_like=True, gc=False):
-    """One token's place in the distribution at its position. Rank 1 is the likeliest."""
+    """One token's place in the distribution at its position. Rank 1 is the likeliest, 0 unknown."""
 
     value: float
     rank: int
@@ -88,6 +104,9 @@ class Step(Struct, frozen=True, omit_defaults=True, gc=False):
     """The sequence waits inside the engine. Deadlines rest until its next step."""
     cached: int = 0
     """Tokens that were found in the prefix cache."""
+    text: str = ""
+    """In place of ids, from an engine that has none: the text of `count` tokens."""
+    count: int = 0
 
 
 class EngineInfo(Struct, frozen=True):
@@ -96,7 +115,6 @@ class EngineInfo(Struct, frozen=True):
     context_length: int
     vocab_size: int
     precision: str
-    capabilities: frozenset[str]
     weight_version: str = "0"
     sample_pieces: tuple[tuple[int, bytes], ...] = ()
     """Some ids with their bytes, so that the gateway can notice another vocabulary."""
@@ -109,17 +127,42 @@ class Status(Struct, frozen=True):
     reason: str | None = None
 
 
+class Codec(Protocol):
+    """The gateway's vocabulary, for checking a server's, and for a server that takes only text."""
+
+    vocab_size: int
+    context_length: int | None
+    """What the model's own files say, for a server that does not."""
+
+    def piece(self, token: int) -> bytes: ...
+
+    def is_control(self, token: int) -> bool: ...
+
+    def encode(self, text: str) -> list[int]: ...
+
+    def prompt_text(self, ids: list[int]) -> str | None:
+        """A text that the tokenizer, with its special tokens, turns into exactly these ids."""
+
+
 class Engine(Protocol):
     """One replica of a model."""
 
     local: bool
     """Whether the gateway owns it, and so is not ready without it."""
     status: Status
+    capabilities: frozenset[str]
+    """What it does exactly. Until it has been up, the most that it may turn out to do."""
     info: EngineInfo | None
     """None until the engine was ready once; kept while it is down."""
 
-    async def start(self) -> None:
-        """Loads the model, or raises `LoadError` if waiting would not help."""
+    async def start(self, codec: Codec | None) -> None:
+        """Loads the model, or raises `LoadError` if waiting would not help.
+
+        Only a local engine can be started without a codec, when its file holds the vocabulary.
+        """
+
+    def out_of_range(self, job: Job) -> dict[str, str]:
+        """The fields that it has, but not for this job's values, each with the reason."""
 
     async def close(self) -> None: ...
 

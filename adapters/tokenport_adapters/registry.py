@@ -2,7 +2,7 @@
 
 import pkgutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from typing import Any
@@ -14,10 +14,20 @@ from tokenport_adapters.errors import LoadError
 from tokenport_adapters.protocol import Engine
 
 ENTRY_POINT_GROUP = "tokenport.engines"
-_BUILT_IN = {
+BUILT_IN = {
     "transformers": "tokenport_adapters.local.transformers.adapter:ADAPTER",
     "llamacpp": "tokenport_adapters.local.llamacpp.adapter:ADAPTER",
+    "vllm": "tokenport_adapters.remote.vllm.adapter:ADAPTER",
+    "triton": "tokenport_adapters.remote.triton.adapter:ADAPTER",
 }
+
+
+class Tls(Struct, frozen=True):
+    """Paths of PEM files. With `cert` and `key`, the gateway proves itself too."""
+
+    ca: str | None = None
+    cert: str | None = None
+    key: str | None = None
 
 
 class ReplicaSpec(Struct, frozen=True):
@@ -29,6 +39,12 @@ class ReplicaSpec(Struct, frozen=True):
     revision: str | None = None
     context_length: int | None = None
     url: str | None = None
+    model: str | None = None
+    """The model's name on the server, if the config gives one."""
+    public_name: str = ""
+    """The model's name in the gateway."""
+    api_key: str | None = None
+    tls: Tls = Tls()
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,16 +54,21 @@ class Adapter:
     create: Callable[[ReplicaSpec], Engine]
     options: type[BaseModel]
     """Validates the replica's `options`."""
-    takes_url: bool = False
+    url_schemes: tuple[str, ...] = ()
+    """With any, a replica must have a `url`."""
+    with_url: "Adapter | None" = None
+    """Takes over for a replica that has a `url`, if the engine can also run without."""
+    variants: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """The capabilities of each thing that it can talk to, for the documentation."""
 
 
 def engine_names() -> list[str]:
     return list(_targets())
 
 
-def find_adapter(name: str) -> Adapter:
+def find_adapter(name: str, has_url: bool) -> Adapter:
     adapter: Adapter = pkgutil.resolve_name(_targets()[name])
-    return adapter
+    return adapter.with_url if has_url and adapter.with_url else adapter
 
 
 def default_engine(source: str, options: Mapping[str, Any]) -> str:
@@ -66,4 +87,4 @@ def require_extra(extra: str, *modules: str) -> None:
 
 def _targets() -> dict[str, str]:
     added = {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
-    return _BUILT_IN | {name: target for name, target in added.items() if name not in _BUILT_IN}
+    return BUILT_IN | {name: target for name, target in added.items() if name not in BUILT_IN}

@@ -38,6 +38,11 @@ class _Server(uvicorn.Server):
             asyncio.get_running_loop().add_signal_handler(number, self.handle_exit, number, None)
         yield
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if count := len(self.server_state.tasks):
+            log.info("stopping: %d open requests get %d s, or until Ctrl-C", count, _GRACE_SECONDS)
+        await super().shutdown(sockets)
+
 
 def create_server(catalog: Catalog) -> uvicorn.Server:
     settings = uvicorn.Config(

@@ -1,8 +1,10 @@
 """The settings. `config_file` reads them from YAML."""
 
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
+    AfterValidator,
     Field,
     PositiveFloat,
     PositiveInt,
@@ -17,7 +19,21 @@ from tokenport_adapters.capabilities import CAPABILITIES
 from tokenport_adapters.registry import default_engine, engine_names, find_adapter
 
 _Text = Annotated[str, StringConstraints(min_length=1)]
-_Label = Annotated[str, StringConstraints(pattern=r"^[^@\s]+$")]
+
+
+def _check_label(label: str) -> str:
+    if "@" in label:
+        raise ValueError("cannot hold '@', which separates it from the model's name")
+    return label
+
+
+def _check_key(key: str) -> str:
+    if not (key.isascii() and key.isprintable()):
+        raise ValueError("goes in a header, and so must be printable ASCII without a line break")
+    return key
+
+
+_Label = Annotated[_Text, AfterValidator(_check_label)]
 
 
 class Limits(Fields):
@@ -32,11 +48,26 @@ class Limits(Fields):
     next_token_timeout: PositiveFloat = 300.0
 
 
+class TlsConfig(Fields):
+    ca: _Text | None = None
+    cert: _Text | None = None
+    key: _Text | None = None
+
+    @model_validator(mode="after")
+    def _cert_goes_with_key(self) -> Self:
+        if bool(self.cert) != bool(self.key):
+            raise ValueError("cert and key go together")
+        return self
+
+
 class ReplicaConfig(Fields):
     name: _Label = ""
     engine: str = ""
     source: _Text | None = None
     url: _Text | None = None
+    model: _Text | None = None
+    api_key: Annotated[_Text, AfterValidator(_check_key)] | None = Field(None, repr=False)
+    tls: TlsConfig | None = None
     options: dict[str, Any] = Field(default={})
     tags: list[_Label] = Field(default=[])
     approximate: list[str] = Field(default=[])
@@ -104,10 +135,8 @@ def _check_replica(replica: ReplicaConfig, path: Path) -> None:
     if replica.engine not in (engines := engine_names()):
         message = f"no engine is named '{replica.engine}'.{suggestion(replica.engine, engines)}"
         raise ConfigError((*path, "engine"), f"{message} Installed: {', '.join(engines)}.")
-    adapter = find_adapter(replica.engine)
-    if replica.url and not adapter.takes_url:
-        message = f"the {replica.engine} engine loads the model itself, and takes no URL."
-        raise ConfigError((*path, "url"), message)
+    adapter = find_adapter(replica.engine, bool(replica.url))
+    _check_address(replica, adapter.url_schemes, path)
     for index, name in enumerate(replica.approximate):
         if name not in CAPABILITIES:
             message = f"'{name}' is no capability.{suggestion(name, sorted(CAPABILITIES))}"
@@ -119,5 +148,27 @@ def _check_replica(replica: ReplicaConfig, path: Path) -> None:
         message = problem.message
         if problem.kind == "extra_forbidden":
             nearest = suggestion(str(problem.path[-1]), adapter.options.model_fields)
-            message = f"not an option of the {replica.engine} engine.{nearest}"
+            when = " with a url" if replica.url else ""
+            message = f"not an option of the {replica.engine} engine{when}.{nearest}"
         raise ConfigError((*path, "options", *problem.path), message) from None
+
+
+def _check_address(replica: ReplicaConfig, schemes: tuple[str, ...], path: Path) -> None:
+    if not schemes:
+        if replica.url:
+            message = f"the {replica.engine} engine takes no URL. Set engine to the server's kind."
+            raise ConfigError((*path, "url"), message)
+        for key in ("model", "api_key", "tls"):
+            if getattr(replica, key):
+                raise ConfigError((*path, key), "is only for a replica with a url.")
+        return
+    try:
+        url = urlsplit(replica.url or "")
+        is_valid = url.scheme in schemes and url.hostname and url.port != 0 and not url.username
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        forms = " or ".join(f"{scheme}://HOST:PORT" for scheme in schemes)
+        raise ConfigError((*path, "url"), f"the {replica.engine} engine needs {forms}.")
+    if replica.tls and not url.scheme.endswith("s"):
+        raise ConfigError((*path, "tls"), f"needs a {url.scheme}s:// url.")

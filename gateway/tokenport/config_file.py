@@ -12,7 +12,7 @@ from tokenport.config import Config, ConfigError, is_inline_template, parse_conf
 
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
 _TEXT_TAG = "tag:yaml.org,2002:str"
-_TEXT_KEYS = ("name", "source", "tokenizer", "revision", "filename")
+_TEXT_KEYS = ("name", "source", "tokenizer", "revision", "filename", "model", "api_key")
 
 
 class ConfigFileError(Exception):
@@ -29,8 +29,9 @@ def load_config(file: Path) -> Config:
         raise ConfigFileError(f"{file}: {message}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        context = f" ({error.context})" if error.context else ""
-        raise ConfigFileError(f"{file}:{line}: {error.problem}{context}") from None
+        is_syntax = type(error) is not yaml.MarkedYAMLError
+        lead = "this line, or the one before, is not valid YAML: " if is_syntax else ""
+        raise ConfigFileError(f"{file}:{line}: {lead}{error.problem}") from None
     except (ValueError, RecursionError) as error:
         raise ConfigFileError(f"{file}: not readable as YAML: {error}") from None
     try:
@@ -122,3 +123,5 @@ def _resolve_paths(config: Config, folder: Path) -> None:
             model.chat_template = resolve(model.chat_template)
         for replica in model.replicas:
             replica.source = replica.source and resolve(replica.source)
+            for key, file in replica.tls or ():
+                setattr(replica.tls, key, file and resolve(file))

@@ -1,5 +1,6 @@
 """The sampling fields, as a request or a model's `defaults` gives them."""
 
+import re
 from typing import Annotated, Self
 
 from pydantic import Field, StringConstraints, model_validator
@@ -10,7 +11,7 @@ from tokenport_adapters.protocol import LogprobsMode
 Count = Annotated[int, Field(ge=0, le=2**31 - 1)]
 TokenIds = Annotated[list[Count], Field(fail_fast=True)]
 _Phrase = Annotated[str, StringConstraints(min_length=1, max_length=4096)]
-_TokenKey = Annotated[str, StringConstraints(pattern="^[0-9]{1,10}$")]
+_TOKEN_KEY = re.compile("[0-9]{1,10}")
 
 
 class SamplingFields(Fields):
@@ -21,7 +22,7 @@ class SamplingFields(Fields):
     allowed_token_ids: Annotated[TokenIds, Field(min_length=1)] | None = None
     bad_words: Annotated[list[_Phrase], Field(max_length=1024, fail_fast=True)] = Field(default=[])
     """Words whose tokens may not be sampled in a row, with or without a leading space."""
-    logit_bias: dict[_TokenKey, Annotated[float, Field(ge=-100, le=100)]] = Field(default={})
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field(default={})
     repetition_penalty: float = Field(1.0, ge=1e-3, le=1e3)
     """Over prompt and output."""
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
@@ -55,10 +56,14 @@ class SamplingFields(Fields):
     """False is temperature 0."""
 
     @model_validator(mode="after")
-    def _apply_aliases(self) -> Self:
+    def _apply_aliases_and_check(self) -> Self:
         self._alias("max_completion_tokens", "max_tokens")
         self._alias("max_new_tokens", "max_tokens")
         self._alias("min_new_tokens", "min_tokens")
+        if not all(map(_TOKEN_KEY.fullmatch, self.logit_bias)):
+            raise refusal("logit_bias", "should have token ids as its keys")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise refusal("min_tokens", f"should be at most {self.max_tokens}, as max_tokens is")
         if self.do_sample and self.temperature == 0:
             raise refusal("do_sample", "is true, but temperature 0 means greedy decoding")
         if self.do_sample is False:

@@ -46,7 +46,7 @@ class Problem:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    nearest = get_close_matches(name[:64].lower(), list(known), n=1, cutoff=0)
+    nearest = get_close_matches(name[:64].lower(), list(known), n=1, cutoff=0.5)
     return f" The nearest is '{nearest[0]}'." if nearest else ""
 
 

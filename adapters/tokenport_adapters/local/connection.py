@@ -35,6 +35,7 @@ class WorkerConnection:
         self._keys = count()
         self._inboxes: dict[int, asyncio.Queue[Step | Failure | None]] = {}
         self._outbox: list[Command] = []
+        self._ending = ""
         self._reports = 0
         self._owes_report = False
 
@@ -48,7 +49,8 @@ class WorkerConnection:
         try:
             reply = msgspec.msgpack.decode(await read_frame(self._reader), type=Loaded | LoadFailed)
         except (asyncio.IncompleteReadError, ConnectionError):
-            raise LoadError(f"the worker {await self.close()} while it loaded") from None
+            ending = await self.close("its worker process died")
+            raise LoadError(f"the worker {ending} while it loaded") from None
         if isinstance(reply, LoadFailed):
             raise LoadError(reply.message)
         info: EngineInfo = reply.info
@@ -65,7 +67,7 @@ class WorkerConnection:
                 if item.finish:
                     return
             if item is None:
-                raise EngineUnavailable("its worker process died")
+                raise EngineUnavailable(self._ending)
             raise (JobRefused if item.refused else EngineError)(item.message)
         finally:
             if self._inboxes.pop(key, None):
@@ -85,8 +87,9 @@ class WorkerConnection:
         finally:
             watchdog.cancel()
 
-    async def close(self) -> str:
+    async def close(self, reason: str) -> str:
         """Ends the process and its sequences, and says how the process ended."""
+        self._ending = reason
         self._process.kill()
         self._writer.close()
         for inbox in self._inboxes.values():

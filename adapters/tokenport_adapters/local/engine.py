@@ -5,20 +5,23 @@ import logging
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 
+from tokenport_adapters.capabilities import CAPABILITIES
 from tokenport_adapters.errors import EngineUnavailable, LoadError
 from tokenport_adapters.local.connection import WorkerConnection
 from tokenport_adapters.local.messages import Load
 from tokenport_adapters.local.options import LocalOptions
-from tokenport_adapters.protocol import EngineInfo, Job, Status, Step
+from tokenport_adapters.protocol import Codec, EngineInfo, Job, Status, Step
 from tokenport_adapters.registry import ReplicaSpec
 
 log = logging.getLogger(__name__)
 
+_DIED = "its worker process died"
 _LONGEST_PAUSE = 60.0
 
 
 class LocalEngine:
     local = True
+    capabilities = CAPABILITIES
 
     def __init__(self, loader: str, spec: ReplicaSpec, options: LocalOptions) -> None:
         self.status = Status("loading")
@@ -28,7 +31,7 @@ class LocalEngine:
         self._worker: WorkerConnection | None = None
         self._supervisor: asyncio.Task[None] | None = None
 
-    async def start(self) -> None:
+    async def start(self, codec: Codec | None) -> None:
         self._supervisor = asyncio.create_task(self._supervise(await self._start_worker()))
 
     async def close(self) -> None:
@@ -38,7 +41,10 @@ class LocalEngine:
             with suppress(asyncio.CancelledError):
                 await self._supervisor
         if self._worker:
-            await self._worker.close()
+            await self._worker.close("the gateway is stopping")
+
+    def out_of_range(self, job: Job) -> dict[str, str]:
+        return {}
 
     def generate(self, job: Job) -> AsyncGenerator[Step, None]:
         if self._worker is None or self.status.state != "ready":
@@ -50,7 +56,7 @@ class LocalEngine:
         try:
             self.info = await worker.load(self._load)
         except LoadError:
-            await worker.close()
+            await worker.close(_DIED)
             raise
         self.status = Status("ready")
         return worker
@@ -59,8 +65,8 @@ class LocalEngine:
         name = self._load.spec.name
         while True:
             await worker.relay(self._step_timeout)
-            self.status = Status("down", "its worker process died")
-            log.error("%s: the worker %s; restarting it", name, await worker.close())
+            self.status = Status("down", _DIED)
+            log.error("%s: the worker %s; restarting it", name, await worker.close(_DIED))
             worker = await self._restart_worker()
             log.info("%s: the worker is back", name)
 

@@ -77,14 +77,7 @@ def _mask(scores: Array, job: Job, output: list[int]) -> None:
         kept = scores[allowed]
         scores[:] = -math.inf
         scores[allowed] = kept
-    banned = [
-        word[-1]
-        for word in sampling.bad_words
-        if len(word) == 1 or tuple(output[1 - len(word) :]) == word[:-1]
-    ]
-    if len(output) < sampling.min_tokens:
-        banned += [*job.eos_ids, *job.stop_token_ids]
-    if banned:
+    if banned := job.banned_after(output):
         scores[beside(scores, banned)] = -math.inf
     if sampling.logit_bias:
         ids, biases = zip(*sampling.logit_bias, strict=True)

@@ -142,6 +142,11 @@ class Scheduler:
         except EngineError as error:
             self._fail(sequence, Failure(str(error), refused=isinstance(error, JobRefused)))
             return
+        except Exception as error:
+            # One job's fault must not take the worker, and every other job, with it.
+            log.exception("sampling failed")
+            self._fail(sequence, Failure(f"sampling raised {type(error).__name__}"))
+            return
         self._report.append((sequence.key, step))
         if step.finish:
             self.cancel(sequence.key)

@@ -12,7 +12,7 @@ from tokenport.api.respond import Responder
 from tokenport.generation.limits import check_alternatives, check_sequences
 from tokenport.generation.model import Model
 from tokenport.generation.output import Delta
-from tokenport.generation.prepare import Plan, Wanted, prepare
+from tokenport.generation.prepare import Plan, prepare
 from tokenport.generation.prompts import text_prompt
 
 
@@ -33,7 +33,7 @@ def _plan(model: Model, request: ChatRequest) -> Plan:
     prompt = text_prompt(
         model, text, "messages", request.add_special_tokens, offsets=False, must_fit=must_fit
     )
-    wanted = Wanted(request.top_logprobs if request.logprobs else None, request.prompt_logprobs)
+    wanted = request.wanted(request.top_logprobs if request.logprobs else None)
     return prepare(model, [prompt], request, wanted, model.context_length)
 
 

@@ -11,7 +11,7 @@ from tokenport.api.spelling import writable
 from tokenport.generation.limits import check_alternatives, check_sequences
 from tokenport.generation.model import Model
 from tokenport.generation.output import Delta
-from tokenport.generation.prepare import Plan, Wanted, prepare
+from tokenport.generation.prepare import Plan, prepare
 from tokenport.generation.prompts import id_prompt, text_prompt
 from tokenport.text.tokenizer import Text
 from tokenport_adapters.protocol import Logprob
@@ -32,13 +32,7 @@ def _plan(model: Model, request: CompletionRequest) -> Plan:
     check_alternatives(request.prompt_logprobs, model.limits, "prompt_logprobs")
     given = each_prompt(request.prompt, model.limits)
     check_sequences(len(given) * request.candidates, model.limits, "n")
-    counts = (request.logprobs if request.echo else None, request.prompt_logprobs)
-    wanted = Wanted(
-        logprobs=request.logprobs,
-        prompt_logprobs=max((count for count in counts if count is not None), default=None),
-        prompt_text=request.echo or request.logprobs is not None,
-        echo=request.echo,
-    )
+    wanted = request.wanted(request.logprobs, request.echo, offsets=request.logprobs is not None)
     must_fit = request.truncate_prompt_tokens is None
     prompts = (
         id_prompt(model, prompt, param)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from tokenport.api.messages import Messages
+from tokenport.generation.prepare import Wanted
 from tokenport.sampling import Count, GenerationFields, SchedulingFields, TokenIds
 from tokenport.validation import Fields, refusal
 
@@ -64,6 +65,18 @@ class GenerationRequest(ModelRequest, GenerationFields):
     prompt_cache_key: Ignored = None
     prompt_cache_retention: Ignored = None
     prompt_cache_options: Ignored = None
+
+    def wanted(self, logprobs: int | None, echo: bool = False, offsets: bool = False) -> Wanted:
+        counts = (logprobs if echo else None, self.prompt_logprobs)
+        return Wanted(
+            logprobs=logprobs,
+            prompt_logprobs=max((count for count in counts if count is not None), default=None),
+            prompt_text=echo or offsets,
+            echo=echo,
+            ranks=self.prompt_logprobs is not None,
+            ids=self.return_token_ids,
+            stream=self.stream,
+        )
 
     @model_validator(mode="after")
     def _refuse_what_cannot_be_honoured(self) -> Self:

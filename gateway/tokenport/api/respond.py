@@ -57,7 +57,7 @@ class Responder(ABC):
         outputs = await collect(self._model, self.plan, self._lease)
         size = sum(map(_logprob_count, outputs))
         reply = self.envelope(await render_all(map(self.choice, outputs), size), outputs[0])
-        reply.usage = self._usage(sum(len(output.ids) for output in outputs))
+        reply.usage = self._usage(sum(output.count for output in outputs))
         await exchange.reply(reply)
 
     def prompt_of(self, delta: Delta) -> Prompt:
@@ -92,7 +92,7 @@ class Responder(ABC):
             async for deltas in batches:
                 chunks: list[replies.Envelope] = []
                 for delta in deltas:
-                    sampled += len(delta.ids)
+                    sampled += delta.count
                     new = list(self.opening(delta)) if delta.first else []
                     if per_token or delta.text or delta.first or delta.finish_reason:
                         new.append(self.envelope([self.choice(delta)]))

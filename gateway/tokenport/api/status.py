@@ -40,7 +40,7 @@ def _card(target: Target) -> replies.ModelCard:
     return replies.ModelCard(
         id=target.name,
         created=_STARTED,
-        context_length=model.context_length if model.loaded else None,
+        context_length=model.context_length if model.described else None,
         defaults=model.defaults.model_dump(exclude_unset=True),
         replicas=[_replica_card(each, model.loaded) for each in model.pool.labelled(target.label)],
     )
@@ -57,5 +57,5 @@ def _replica_card(replica: Replica, model_loaded: bool) -> replies.ReplicaCard:
         reason=status.reason,
         precision=info.precision if info else None,
         weight_version=info.weight_version if info else None,
-        capabilities=sorted(info.capabilities) if info else [],
+        capabilities=sorted(replica.engine.capabilities),
     )

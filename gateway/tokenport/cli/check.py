@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from tokenport.cli.failure import fail
+from tokenport.config import ModelConfig
 from tokenport.config_file import ConfigFileError, load_config
 
 
@@ -19,3 +20,13 @@ def check(file: Annotated[Path, typer.Argument(help="A config file, in YAML.")])
     for name, model in config.models.items():
         replicas = ", ".join(f"{replica.name} ({replica.engine})" for replica in model.replicas)
         typer.echo(f"  {name}: {replicas}")
+        # Only a warning: a config is often checked on another machine than it is served on.
+        for path in _missing_paths(model):
+            typer.echo(f"warning: {path} does not exist on this machine", err=True)
+
+
+def _missing_paths(model: ModelConfig) -> list[str]:
+    values = [model.source, model.tokenizer, model.chat_template]
+    for replica in model.replicas:
+        values += [replica.source, *(file for _, file in replica.tls or ())]
+    return [each for each in values if each and each.startswith("/") and not Path(each).exists()]

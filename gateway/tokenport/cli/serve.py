@@ -38,6 +38,8 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
 ) -> None:
     """Serve one model, or those in a config file."""
+    if model and model.endswith((".yaml", ".yml")):
+        fail(f"for a config file, write --config {model}")
     try:
         if model and not config:
             replica = {"engine": engine, "url": url, "options": _options(option or [])}

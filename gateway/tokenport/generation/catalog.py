@@ -65,6 +65,8 @@ class Catalog:
         if not target.model.loaded:
             message = f"Model '{target.model.name}' is still loading."
             raise ApiError(message, code="model_unavailable", status=503, retry_after=2)
+        if not target.model.described:
+            raise target.model.pool.unavailable(target.model.pool.replicas)
         return target
 
 

@@ -11,6 +11,7 @@ from tokenport.errors import ApiError
 from tokenport.routing.pool import Pool
 from tokenport.routing.replica import Replica
 from tokenport.sampling import SamplingFields
+from tokenport.text.codec import TextCodec
 from tokenport.text.load import ModelText, load_text
 from tokenport.validation import first_problem
 from tokenport_adapters.errors import LoadError
@@ -21,13 +22,20 @@ log = logging.getLogger(__name__)
 
 class Model:
     text: ModelText
-    """Like `context_length` and `vocab_size`, there once the model is `loaded`."""
+    """There once the model is `loaded`."""
 
     def __init__(self, name: str, config: ModelConfig, limits: Limits) -> None:
         self.name, self.config, self.limits = name, config, limits
-        self.pool = Pool(name, [Replica.create(each, config) for each in config.replicas], limits)
+        self.pool = Pool(
+            name, [Replica.create(each, config, name) for each in config.replicas], limits
+        )
         self.defaults = config.defaults
         self.loaded = False
+
+    @property
+    def described(self) -> bool:
+        """Whether a replica has ever been up, so that `context_length` and `vocab_size` exist."""
+        return self.loaded and bool(self._infos())
 
     @property
     def context_length(self) -> int:
@@ -40,16 +48,17 @@ class Model:
     async def load(self) -> None:
         # The tokenizer first: it is small, and so a wrong name is found at once.
         source = self.config.tokenizer or self.config.source
-        has_text = await self._load_text(source)
-        async with asyncio.TaskGroup() as group:
-            for replica in self.pool.replicas:
-                group.create_task(self._start(replica))
-        files = [info.vocabulary_file for info in self._infos() if info.vocabulary_file]
-        if not has_text and (
-            self.config.tokenizer or not files or not await self._load_text(files[0])
-        ):
-            raise LoadError(f"'{source}' has no tokenizer files. Set tokenizer to where they are.")
-        for replica in self.pool.replicas:
+        local = [replica for replica in self.pool.replicas if replica.engine.local]
+        if await self._load_text(source):
+            await self._start(self.pool.replicas, TextCodec(self.text))
+        else:
+            await self._start(local, None)
+            files = [info.vocabulary_file for info in self._infos() if info.vocabulary_file]
+            if self.config.tokenizer or not files or not await self._load_text(files[0]):
+                raise LoadError(f"'{source}' has no tokenizer. Set tokenizer to where one is.")
+            others = [replica for replica in self.pool.replicas if replica not in local]
+            await self._start(others, TextCodec(self.text))
+        for replica in local:
             if replica.engine.info and (mismatch := self._mismatch(replica.engine.info)):
                 raise LoadError(f"replica '{replica.name}': {mismatch}")
         self._settle_defaults()
@@ -73,12 +82,17 @@ class Model:
             self.text = text
         return text is not None
 
-    async def _start(self, replica: Replica) -> None:
-        log.info("%s: loading replica '%s' (%s)", self.name, replica.name, replica.config.engine)
-        try:
-            await replica.engine.start()
-        except LoadError as error:
-            raise LoadError(f"replica '{replica.name}': {error}") from error
+    async def _start(self, replicas: list[Replica], codec: TextCodec | None) -> None:
+        async def start(replica: Replica) -> None:
+            log.info("%s: starting '%s' (%s)", self.name, replica.name, replica.config.engine)
+            try:
+                await replica.engine.start(codec)
+            except LoadError as error:
+                raise LoadError(f"replica '{replica.name}': {error}") from error
+
+        async with asyncio.TaskGroup() as group:
+            for replica in replicas:
+                group.create_task(start(replica))
 
     def _mismatch(self, info: EngineInfo) -> str | None:
         if info.context_length < (wanted := self.context_length):
@@ -103,7 +117,12 @@ class Model:
                 problem = first_problem(error, stated)
                 message = f"its generation config's {problem.where} {problem.message}"
                 raise LoadError(message) from None
-        try:
-            self.check_ids(self.text.eos_ids, "eos_token_ids")
-        except ApiError as error:
-            raise LoadError(error.message) from None
+        named: dict[str, Iterable[int]] = {
+            "eos_token_ids": self.text.eos_ids,
+            "defaults.logit_bias": map(int, self.defaults.logit_bias),
+            "defaults.stop_token_ids": self.defaults.stop_token_ids,
+            "defaults.allowed_token_ids": self.defaults.allowed_token_ids or (),
+        }
+        for key, ids in named.items():
+            if (highest := max(ids, default=0)) >= len(self.text.tokenizer.vocabulary):
+                raise LoadError(f"{key} holds token id {highest}, which the tokenizer lacks")

@@ -14,6 +14,8 @@ class Delta(Struct):
 
     index: int
     text: str = ""
+    count: int = 0
+    """Tokens sampled. `ids` has as many, unless the engine gave only text."""
     ids: list[int] = []
     logprobs: list[Logprob] = []
     offsets: list[int] = []
@@ -25,6 +27,7 @@ class Delta(Struct):
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text
+        self.count += later.count
         self.ids += later.ids
         self.logprobs += later.logprobs
         self.offsets += later.offsets
@@ -48,7 +51,7 @@ class OutputReader:
 
     def feed(self, step: Step) -> Delta | None:
         self._scores += step.scores
-        if not (step.ids or step.finish):
+        if not (step.ids or step.count or step.finish):
             return None
         delta = Delta(self._index)
         if self._count == 0:
@@ -57,6 +60,10 @@ class OutputReader:
             self._read(token, delta)
             if delta.finish_reason:
                 break
+        if step.count or step.text:
+            self._count += step.count
+            self._add_text(step.text, delta)
+        delta.count = len(delta.ids) + step.count
         delta.logprobs += step.logprobs[: len(delta.ids)]
         delta.finish_reason = delta.finish_reason or step.finish
         if delta.finish_reason and self._stop.matched is None and (self._count or self._echo):

@@ -16,6 +16,9 @@ from tokenport.sampling import GenerationFields
 from tokenport_adapters.capabilities import changed_fields
 from tokenport_adapters.protocol import Job, LogprobsMode, Sampling, Scoring
 
+# A longer output is streamed from the engine in any case, so that the deadlines see it advance.
+_SHORT_OUTPUT = 32
+
 
 @dataclass(frozen=True, slots=True)
 class Wanted:
@@ -25,6 +28,9 @@ class Wanted:
     prompt_logprobs: int | None = None
     prompt_text: bool = False
     echo: bool = False
+    ranks: bool = False
+    ids: bool = False
+    stream: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,8 +61,9 @@ def prepare(
         max_tokens = _max_tokens(model, prompt, request.max_tokens, max(default, fields.min_tokens))
         _check_min_tokens(request, max_tokens)
         fitted.append(_with_text(model, prompt) if wanted.prompt_text else prompt)
+        at_once = max_tokens <= _SHORT_OUTPUT and not (wanted.stream or fields.stop)
         jobs += [
-            replace(template, prompt=prompt.ids, max_tokens=max_tokens, seed=seed)
+            replace(template, prompt=prompt.ids, max_tokens=max_tokens, seed=seed, at_once=at_once)
             for seed in _seeds(fields.seed, prompt.ids, fields.candidates)
         ]
     check_entries(jobs, model.limits)
@@ -77,9 +84,13 @@ def _job_template(model: Model, fields: GenerationFields, wanted: Wanted, ranked
         ignore_eos=fields.ignore_eos,
         logprobs=logprobs,
         logprobs_mode="raw" if logprobs is None else _plainest_mode(fields.logprobs_mode, sampling),
-        scoring=None if wanted.prompt_logprobs is None else Scoring(top=wanted.prompt_logprobs),
+        scoring=None
+        if wanted.prompt_logprobs is None
+        else Scoring(top=wanted.prompt_logprobs, ranks=wanted.ranks),
         cache_salt=fields.cache_salt,
         priority=fields.priority,
+        # A server that gives only text has already left the control tokens out of it.
+        needs_ids=wanted.ids or not fields.skip_special_tokens,
     )
 
 
@@ -131,10 +142,8 @@ def _plainest_mode(mode: LogprobsMode, sampling: Sampling) -> LogprobsMode:
 def _truncate(model: Model, prompt: Prompt, request: GenerationFields) -> Prompt:
     keep = request.truncate_prompt_tokens
     if keep == -1:
-        keep = max(
-            1, model.context_length - (1 if request.max_tokens is None else request.max_tokens)
-        )
-    if keep is not None and len(prompt.ids) > keep:
+        keep = model.context_length - (1 if request.max_tokens is None else request.max_tokens)
+    if keep and len(prompt.ids) > keep > 0:
         prompt = Prompt(prompt.ids[-keep:], prompt.param)
     check_fits(model, prompt.ids, prompt.param)
     return prompt

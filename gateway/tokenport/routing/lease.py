@@ -52,7 +52,7 @@ class Lease:
                         raise EngineError("its reply ended early")
                     self._count(0, step.queued - waiting)
                     waiting = step.queued
-                    has_result = step.ids or step.scores or step.next or step.finish
+                    has_result = step.ids or step.count or step.scores or step.next or step.finish
                     deadline = "next_token_timeout" if has_result else "first_token_timeout"
                     seconds = None if waiting else getattr(self._limits, deadline)
                     if has_result:

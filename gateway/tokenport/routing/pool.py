@@ -12,6 +12,8 @@ from tokenport_adapters.protocol import Job
 _SPELLINGS = {
     "prompt_logprobs": "Scoring a prompt (echo with logprobs, prompt_logprobs or /v1/logprobs)",
     "prompt_logprobs+temperature": "Scoring a prompt at a temperature",
+    "return_token_ids": "return_token_ids (which skip_special_tokens: false needs too)",
+    "prompt": "This prompt",
 }
 
 
@@ -26,8 +28,11 @@ class Pool:
 
     def admit(self, jobs: Sequence[Job], label: str | None) -> Lease:
         """One replica for all of a request's sequences, so that their scores are comparable."""
-        needed = set().union(*map(needs, jobs))
-        replica = self._choose(self.labelled(label), needed)
+        # The choices of one prompt differ only in their seeds.
+        distinct = {id(job.prompt): job for job in jobs}.values()
+        needed = set().union(*map(needs, distinct))
+        lacking = {replica: replica.lacks(needed, distinct) for replica in self.labelled(label)}
+        replica = self._choose(lacking)
         limit = self._limits.max_queued_sequences
         if self.queue.waiting + len(jobs) > limit:
             could_fit = len(jobs) <= limit
@@ -39,31 +44,44 @@ class Pool:
                 status=429 if could_fit else 400,
                 retry_after=1 if could_fit else None,
             )
-        return Lease(replica, len(jobs), replica.lacks(needed), self.queue, self._limits)
+        return Lease(replica, len(jobs), set(lacking[replica]), self.queue, self._limits)
 
-    def _choose(self, candidates: list[Replica], needed: set[str]) -> Replica:
-        able = [replica for replica in candidates if not replica.refuses(needed)]
+    def _choose(self, lacking: dict[Replica, dict[str, str]]) -> Replica:
+        refused = {
+            replica: {
+                name: why for name, why in gaps.items() if name not in replica.config.approximate
+            }
+            for replica, gaps in lacking.items()
+        }
+        able = [replica for replica, gaps in refused.items() if not gaps]
         if not able:
-            raise self._unsupported(candidates, needed)
+            raise self._unsupported(refused)
         ready = [replica for replica in able if replica.ready]
         if not ready:
-            states = ", ".join(f"'{each.name}' is {each.engine.status.state}" for each in able)
-            message = f"No replica of model '{self._model}' can serve this request now: {states}."
-            raise ApiError(message, code="model_unavailable", status=503, retry_after=2)
-        return min(ready, key=lambda replica: (bool(replica.lacks(needed)), replica.in_flight))
+            raise self.unavailable(able)
+        return min(ready, key=lambda replica: (bool(lacking[replica]), replica.in_flight))
 
-    def _unsupported(self, candidates: list[Replica], needed: set[str]) -> ApiError:
-        refused = [replica.refuses(needed) for replica in candidates]
+    def unavailable(self, replicas: list[Replica]) -> ApiError:
+        states = "; ".join(
+            f"'{replica.name}' is {status.state}" + (f" ({status.reason})" if status.reason else "")
+            for replica in replicas
+            for status in [replica.engine.status]
+        )
+        message = f"No replica of model '{self._model}' can serve this request now: {states}."
+        return ApiError(message, code="model_unavailable", status=503, retry_after=2)
+
+    def _unsupported(self, refused: dict[Replica, dict[str, str]]) -> ApiError:
         # If no one field is lacking everywhere, it is their combination that no replica has.
-        fields = sorted(set.intersection(*refused) or set.union(*refused))
-        names = " with ".join(_SPELLINGS.get(field, field) for field in fields)
-        lacking = "; ".join(
-            f"replica '{replica.name}' ({replica.config.engine}) lacks {', '.join(sorted(missing))}"
-            for replica, missing in zip(candidates, refused, strict=True)
+        names = [set(gaps) for gaps in refused.values()]
+        fields = sorted(set.intersection(*names) or set.union(*names))
+        what = " with ".join(_SPELLINGS.get(field, field) for field in fields)
+        why = "; ".join(
+            f"replica '{replica.name}' ({replica.config.engine}) {', '.join(gaps.values())}"
+            for replica, gaps in refused.items()
         )
         return ApiError(
-            f"{names} is not available for model '{self._model}': {lacking}. "
-            "Remove the field, or add a replica whose engine has it.",
+            f"{what} is not available for model '{self._model}': {why}. "
+            "Change the request, or add a replica whose engine can honour it.",
             fields[0].partition("=")[0].rpartition("+")[2],
             code="unsupported_parameter",
         )

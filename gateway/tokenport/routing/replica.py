@@ -1,10 +1,11 @@
 """One engine, as a member of a model's pool."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tokenport.config import ModelConfig, ReplicaConfig
-from tokenport_adapters.protocol import Engine
-from tokenport_adapters.registry import ReplicaSpec, find_adapter
+from tokenport_adapters.protocol import Engine, Job
+from tokenport_adapters.registry import ReplicaSpec, Tls, find_adapter
 
 
 @dataclass(eq=False, slots=True)
@@ -14,7 +15,7 @@ class Replica:
     in_flight: int = 0
 
     @classmethod
-    def create(cls, config: ReplicaConfig, model: ModelConfig) -> "Replica":
+    def create(cls, config: ReplicaConfig, model: ModelConfig, public_name: str) -> "Replica":
         spec = ReplicaSpec(
             name=config.name,
             source=config.source or model.source,
@@ -23,8 +24,12 @@ class Replica:
             revision=model.revision if config.source in (None, model.source) else None,
             context_length=model.context_length,
             url=config.url,
+            model=config.model,
+            public_name=public_name,
+            api_key=config.api_key,
+            tls=Tls(**config.tls.model_dump()) if config.tls else Tls(),
         )
-        return cls(config, find_adapter(config.engine).create(spec))
+        return cls(config, find_adapter(config.engine, bool(config.url)).create(spec))
 
     @property
     def name(self) -> str:
@@ -37,9 +42,9 @@ class Replica:
     def answers_to(self, label: str) -> bool:
         return label == self.name or label in self.config.tags
 
-    def lacks(self, needs: set[str]) -> set[str]:
-        """Empty while the engine has never been up, since it may yet turn out to have them."""
-        return needs - self.engine.info.capabilities if self.engine.info else set()
-
-    def refuses(self, needs: set[str]) -> set[str]:
-        return self.lacks(needs).difference(self.config.approximate)
+    def lacks(self, needs: set[str], jobs: Iterable[Job]) -> dict[str, str]:
+        """The fields that it cannot honour exactly, each with the reason."""
+        lacking = {name: f"lacks {name}" for name in sorted(needs - self.engine.capabilities)}
+        for job in jobs:
+            lacking = self.engine.out_of_range(job) | lacking
+        return lacking

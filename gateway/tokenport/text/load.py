@@ -44,6 +44,8 @@ class ModelText:
     eos_ids: tuple[int, ...]
     end_of_turn_ids: frozenset[int]
     generation_config: dict[str, Any]
+    architecture: dict[str, Any]
+    """The model's config.json, if it has one."""
 
 
 def load_text(config: ModelConfig, source: str) -> ModelText | None:
@@ -95,7 +97,7 @@ def _from_folder(config: ModelConfig, folder: Path, tokenizer_folder: Path) -> M
     ]
     chat = _renderer(config, tokenizer, _templates(folder, settings))
     defaults = {key: generation[key] for key in _GENERATION_KEYS if key in generation}
-    return _assemble(config, tokenizer, chat, eos_ids, defaults)
+    return _assemble(config, tokenizer, chat, eos_ids, defaults, stated)
 
 
 def _weights_folder(config: ModelConfig, tokenizer_folder: Path) -> Path:
@@ -121,7 +123,7 @@ def _from_gguf(config: ModelConfig, path: Path) -> ModelText:
         for key, value in tokenizer.metadata.items()
         if (name := key.removeprefix("general.sampling.")) != key
     }
-    return _assemble(config, tokenizer, chat, eos_ids, defaults)
+    return _assemble(config, tokenizer, chat, eos_ids, defaults, {})
 
 
 def _assemble(
@@ -130,12 +132,15 @@ def _assemble(
     chat: ChatRenderer,
     own_eos_ids: list[int | None],
     defaults: dict[str, Any],
+    architecture: dict[str, Any],
 ) -> ModelText:
     own = {token for token in own_eos_ids if token is not None and token >= 0}
     eos_ids = own if config.eos_token_ids is None else set(config.eos_token_ids)
     end_of_turn = end_of_turn_id(chat, tokenizer.vocabulary)
     ends = own | eos_ids | (set() if end_of_turn is None else {end_of_turn})
-    return ModelText(tokenizer, chat, tuple(sorted(eos_ids)), frozenset(ends), defaults)
+    return ModelText(
+        tokenizer, chat, tuple(sorted(eos_ids)), frozenset(ends), defaults, architecture
+    )
 
 
 def _templates(folder: Path, settings: dict[str, Any]) -> dict[str, str | None]:

@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from tokenport_adapters.local.engine import LocalEngine
 from tokenport_adapters.local.options import LocalOptions
 from tokenport_adapters.registry import Adapter, ReplicaSpec, require_extra
+from tokenport_adapters.remote import llama_server
 
 CacheType = Literal["f32", "f16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
 
@@ -46,4 +47,9 @@ def _create(spec: ReplicaSpec) -> LocalEngine:
     return LocalEngine(f"{__package__}.load:load", spec, options)
 
 
-ADAPTER = Adapter(_create, LlamaCppOptions)
+ADAPTER = Adapter(
+    _create,
+    LlamaCppOptions,
+    with_url=llama_server.ADAPTER,
+    variants={"llama.cpp": LocalEngine.capabilities},
+)

@@ -7,7 +7,6 @@ from typing import Any
 import llama_cpp
 from tqdm import tqdm
 
-from tokenport_adapters.capabilities import CAPABILITIES
 from tokenport_adapters.errors import LoadError
 from tokenport_adapters.local.llamacpp import native
 from tokenport_adapters.local.llamacpp.adapter import LlamaCppOptions
@@ -140,7 +139,6 @@ def _describe(model: Any, path: Path, context_length: int) -> EngineInfo:
         context_length,
         size,
         _precision(model),
-        CAPABILITIES,
         sample_pieces=samples,
         vocabulary_file=str(path),
     )

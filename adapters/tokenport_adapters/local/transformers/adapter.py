@@ -37,4 +37,4 @@ def _create(spec: ReplicaSpec) -> LocalEngine:
     return LocalEngine(f"{__package__}.load:load", spec, options)
 
 
-ADAPTER = Adapter(_create, TransformersOptions)
+ADAPTER = Adapter(_create, TransformersOptions, variants={"transformers": LocalEngine.capabilities})

@@ -4,14 +4,14 @@ import os
 from typing import Any
 
 import torch
+from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.quantizers import AutoQuantizationConfig
 
-from tokenport_adapters.capabilities import CAPABILITIES
 from tokenport_adapters.errors import LoadError
 from tokenport_adapters.hub import is_gguf_file
 from tokenport_adapters.local.options import usable_cores
-from tokenport_adapters.local.runner import Capacity, Runner
+from tokenport_adapters.local.runner import Capacity, Feed, Runner
 from tokenport_adapters.local.transformers.adapter import TransformersOptions
 from tokenport_adapters.local.transformers.batched import BatchedRunner
 from tokenport_adapters.local.transformers.model import Model
@@ -31,7 +31,7 @@ def load(spec: ReplicaSpec) -> Runner:
     model = Model(module)
     logits, cache = model.forward([[0, 1, 2]], None, last=1)
     context_length = _context_length(module.config.get_text_config(decoder=True), spec)
-    info = EngineInfo(context_length, logits.shape[-1], _precision(module), CAPABILITIES)
+    info = EngineInfo(context_length, logits.shape[-1], _precision(module))
     capacity = Capacity(
         options.max_sequences, options.cache_size(context_length), options.batch_tokens
     )
@@ -39,7 +39,17 @@ def load(spec: ReplicaSpec) -> Runner:
     runner = (BatchedRunner if can_batch else SoloRunner)(model, info, capacity)
     if options.compile:
         model.compile({} if options.compile is True else options.compile)
+        _warm_up(runner)
     return runner
+
+
+def _warm_up(runner: Runner) -> None:
+    """Compiles the usual shapes now, so that neither the wait nor a failure falls on a request."""
+    for slots in tqdm([range(1), range(2)], desc="Compiling, which can take minutes"):
+        for start, tokens in ((0, [1, 2, 3]), (3, [4])):
+            runner.forward([Feed(slot, start, tokens, 1) for slot in slots])
+        for slot in slots:
+            runner.cut(slot, 0)
 
 
 def _load_weights(spec: ReplicaSpec, options: TransformersOptions) -> Any:

@@ -22,9 +22,6 @@ class Model:
 
     def compile(self, settings: dict[str, Any]) -> None:
         self._call = torch.compile(self._call, **{"dynamic": True, **settings})
-        # Compiles now, so that a missing compiler stops the load and not a request.
-        _, cache = self.forward([[0, 1, 2]], None, last=1)
-        self.forward([[3]], cache, last=1)
 
     def forward(self, ids: Any, cache: Any, last: int, **inputs: Any) -> tuple[Any, Any]:
         """The logits of the `last` columns of ids, and the grown cache, if the model keeps one."""

@@ -1,0 +1,1 @@
+"""Engines behind a network connection. Each hides how its server departs from the contract."""

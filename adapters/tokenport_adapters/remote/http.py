@@ -1,0 +1,124 @@
+"""HTTP to an engine, and the one place where its failures become errors that a client may see."""
+
+import logging
+import ssl
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import aiohttp
+import msgspec
+
+from tokenport_adapters.errors import EngineError, EngineUnavailable, LoadError
+from tokenport_adapters.registry import ReplicaSpec, Tls
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_encode = msgspec.json.Encoder().encode
+# How long a reply may take is the gateway's to say, with its deadlines.
+_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10)
+
+
+class StatusError(EngineError):
+    def __init__(self, status: int) -> None:
+        cause = "refused the gateway's key" if status in (401, 403) else "answered with an error"
+        super().__init__(f"it {cause} (status {status}); the gateway's log has its words")
+        self.status = status
+
+
+class HttpClient:
+    def __init__(self, spec: ReplicaSpec) -> None:
+        assert spec.url
+        self._name, self._key = spec.name, spec.api_key
+        self._base = spec.url.rstrip("/").removesuffix("/v1")
+        self._tls = _tls_context(spec.tls) if spec.url.startswith("https") else True
+        self._headers = {"content-type": "application/json"}
+        if spec.api_key:
+            self._headers["authorization"] = f"Bearer {spec.api_key}"
+        self._last_logged = ("", "")
+        self._session: aiohttp.ClientSession | None = None
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    async def call(self, path: str, kind: type[T], body: object = None) -> T:
+        """A GET, or with a body a POST, whose reply must have that shape."""
+        async with self.open(path, body) as response:
+            return self.decode(await response.read(), kind)
+
+    async def events(self, path: str, body: object) -> AsyncGenerator[list[bytes], None]:
+        """The data of server-sent events, as many at a time as have arrived."""
+        async with self.open(path, body) as response:
+            if response.content_type != "text/event-stream":
+                raise self.malformed(await response.read())
+            pending = bytearray()
+            async for chunk in response.content.iter_any():
+                pending += chunk
+                if b"\n" in chunk:
+                    *lines, rest = bytes(pending).split(b"\n")
+                    pending[:] = rest
+                    yield [line[5:].strip() for line in lines if line.startswith(b"data:")]
+
+    def decode(self, data: bytes, kind: type[T]) -> T:
+        try:
+            return msgspec.json.decode(data, type=kind)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise self.malformed(data) from error
+
+    def malformed(self, data: bytes) -> EngineError:
+        self._log("an unusable reply", data)
+        if b'"error"' in data[:64]:
+            return EngineError("it reported an error; the gateway's log has its words")
+        return EngineError("its reply is malformed, or holds NaN; the gateway's log shows it")
+
+    @asynccontextmanager
+    async def open(self, path: str, body: object) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Leaving this before the reply's end closes the connection, which cancels the work."""
+        try:
+            async with await self._send(path, body) as response:
+                if response.status != 200:
+                    self._log(f"status {response.status}", await response.content.read(1000))
+                    if response.status in (429, 502, 503, 504):
+                        raise EngineUnavailable(f"it is not ready (status {response.status})")
+                    raise StatusError(response.status)
+                yield response
+        except aiohttp.ClientSSLError as error:
+            raise EngineUnavailable("the TLS handshake with it failed") from error
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            raise EngineUnavailable("it cannot be reached") from error
+        except (aiohttp.ClientError, OSError) as error:
+            raise EngineUnavailable("its connection broke") from error
+
+    async def _send(self, path: str, body: object) -> aiohttp.ClientResponse:
+        if self._session is None:
+            # Without limit=0, aiohttp would hold back all but 100 requests.
+            connector = aiohttp.TCPConnector(limit=0, ssl=self._tls)
+            self._session = aiohttp.ClientSession(
+                connector=connector, headers=self._headers, timeout=_TIMEOUT
+            )
+        method, data = ("GET", None) if body is None else ("POST", _encode(body))
+        request: dict[str, Any] = {"data": data, "allow_redirects": False}
+        try:
+            return await self._session.request(method, self._base + path, **request)
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+            # A server may close an idle connection just as it is used again.
+            return await self._session.request(method, self._base + path, **request)
+
+    def _log(self, what: str, data: bytes) -> None:
+        words = data[:1000].decode(errors="replace").replace(self._key or "\0", "***")
+        # A server that stays down would otherwise fill the log at every health check.
+        if (what, words) != self._last_logged:
+            self._last_logged = what, words
+            log.warning("%s: %s: %r", self._name, what, words)
+
+
+def _tls_context(tls: Tls) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=tls.ca)
+        if tls.cert:
+            context.load_cert_chain(tls.cert, tls.key)
+    except OSError as error:
+        raise LoadError(f"the files under tls cannot be used: {error}") from error
+    return context

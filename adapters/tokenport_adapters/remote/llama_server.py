@@ -1,0 +1,219 @@
+"""llama.cpp's own server.
+
+Its stream drops every token that ends inside a character, and its unstreamed reply drops their
+logprobs but has all ids. So this asks for a few tokens at a time, unstreamed, which its prompt
+cache makes cheap, and asks again for any logprob that is missing.
+"""
+
+import asyncio
+import json
+import math
+from collections.abc import AsyncGenerator
+from typing import Any
+from urllib.parse import urlencode
+
+from msgspec import Struct
+from pydantic import BaseModel, ConfigDict, PositiveInt
+
+from tokenport_adapters.errors import EngineError
+from tokenport_adapters.protocol import Alternatives, EngineInfo, Job, Logprob, Step
+from tokenport_adapters.registry import Adapter, ReplicaSpec
+from tokenport_adapters.remote import vocabulary
+from tokenport_adapters.remote.engine import RemoteEngine, call_seed
+from tokenport_adapters.remote.http import HttpClient
+
+CAPABILITIES = frozenset(
+    {
+        *("bad_words", "min_tokens", "logit_bias", "repetition_penalty"),
+        *("min_p", "top_k", "top_p", "typical_p", "seed", "ignore_eos", "stop_token_ids"),
+        *("return_token_ids", "logprobs", "top_logprobs", "prompt_logprobs", "next"),
+    }
+)
+# Every setting that the server's own flags could otherwise change.
+_NEUTRAL = {
+    "samplers": ["penalties", "temperature", "min_p", "top_k", "top_p", "typ_p"],
+    **{"temperature": 0, "dynatemp_range": 0, "mirostat": 0, "min_keep": 0},
+    **{"min_p": 0, "top_k": 0, "top_p": 1, "typical_p": 1},
+    **{"repeat_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0},
+    **{"stop": [], "ignore_eos": False, "grammar": "", "logit_bias": []},
+    **{"post_sampling_probs": False, "backend_sampling": False, "n_cache_reuse": 0},
+    **{"stream": False, "cache_prompt": True, "return_tokens": True},
+    "response_fields": ["tokens", "completion_probabilities"],
+    # A parser that matches nothing. The usual one answers 500 to output that is not UTF-8.
+    "chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}),
+}
+_FORCING_BIAS = 1000
+_FIRST_SEARCH = 256
+
+
+class LlamaServerOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    tokens_per_call: PositiveInt = 4
+
+
+class _Candidate(Struct):
+    id: int
+    logprob: float
+
+
+class _Position(_Candidate):
+    top_logprobs: list[_Candidate]
+
+    @property
+    def top(self) -> Alternatives:
+        return [(each.id, _exact(each.logprob)) for each in self.top_logprobs]
+
+
+class _Completion(Struct):
+    tokens: list[int]
+    completion_probabilities: list[_Position] = []
+
+
+class _Settings(Struct):
+    n_ctx: int
+
+
+class _Properties(Struct):
+    default_generation_settings: _Settings
+    total_slots: int
+    model_path: str = ""
+
+
+class LlamaServerEngine(RemoteEngine):
+    def __init__(self, spec: ReplicaSpec) -> None:
+        super().__init__(spec, CAPABILITIES)
+        self._options = LlamaServerOptions.model_validate(spec.options)
+        self._http = HttpClient(spec)
+        self._model = {"model": spec.model} if spec.model else {}
+        self._plain_token = 0
+
+    async def close(self) -> None:
+        await super().close()
+        await self._http.close()
+
+    async def identify(self) -> _Properties:
+        query = f"?{urlencode(self._model)}" if self._model else ""
+        return await self._http.call(f"/props{query}", _Properties)
+
+    async def attach(self) -> EngineInfo:
+        properties = await self.identify()
+        listed = (await self._http.call("/v1/models", dict[str, Any])).get("data") or [{}]
+        size = (listed[0].get("meta") or {}).get("n_vocab") if len(listed) == 1 else None
+        vocabulary.check_size(size or self.codec.vocab_size, self.codec)
+        await vocabulary.check_pieces(self._detokenize, self.codec)
+        ids = range(self.codec.vocab_size)
+        self._plain_token = next(token for token in ids if self.codec.piece(token).isalpha())
+        # One sequence a slot, or they would push each other's prompts out between calls.
+        self.slots = asyncio.Semaphore(properties.total_slots)
+        context_length = properties.default_generation_settings.n_ctx
+        return EngineInfo(context_length, size or self.codec.vocab_size, "unknown")
+
+    def out_of_range(self, job: Job) -> dict[str, str]:
+        is_full = self.info and len(job.prompt) >= self.info.context_length
+        if is_full and job.scoring and job.scoring.next:
+            return {"next": "cannot look past a prompt that fills its context"}
+        return {}
+
+    async def sample(self, job: Job) -> AsyncGenerator[Step, None]:
+        context, top = [*job.prompt, *job.output], job.logprobs
+        reply = await self._complete(
+            context, **self._sampling(job), n_probs=0 if top is None else top or 1
+        )
+        if top is None:
+            yield Step(tuple(reply.tokens))
+        elif [position.id for position in reply.completion_probabilities] == reply.tokens:
+            entries = (_logprob(each, top) for each in reply.completion_probabilities)
+            yield Step(tuple(reply.tokens), tuple(entries))
+        else:
+            for at, token in enumerate(reply.tokens):
+                yield Step(
+                    (token,), (await self._score_token(context + reply.tokens[:at], token, top),)
+                )
+
+    async def score(self, job: Job) -> AsyncGenerator[Step, None]:
+        scoring, prompt = job.scoring, job.prompt
+        assert scoring
+        for at in range(scoring.start, len(prompt)):
+            entry = await self._score_token(prompt[:at], prompt[at], scoring.top, scoring.ranks)
+            yield Step(scores=(entry,))
+        if scoring.next:
+            yield Step(next=await self._likeliest(prompt, scoring.next))
+
+    def _sampling(self, job: Job) -> dict[str, Any]:
+        sampling, done = job.sampling, len(job.output)
+        count = min(job.max_tokens - done, self._options.tokens_per_call)
+        banned = job.banned_after(job.output)
+        # The bans hold for a whole call, so a call ends where they could change.
+        if any(len(word) > 1 for word in sampling.bad_words):
+            count = 1
+        elif done < sampling.min_tokens:
+            count = min(count, sampling.min_tokens - done)
+        biases: dict[int, float | bool] = {
+            **dict(sampling.logit_bias),
+            **dict.fromkeys(banned, False),
+        }
+        same_names = ["temperature", "min_p", "top_k", "top_p", "typical_p"]
+        # These two count the prompt as well, so they reach here only when approximated.
+        same_names += ["frequency_penalty", "presence_penalty"]
+        return {
+            **{name: getattr(sampling, name) for name in same_names},
+            "n_predict": count,
+            "logit_bias": list(biases.items()),
+            "repeat_penalty": sampling.repetition_penalty,
+            "repeat_last_n": len(job.prompt) + done + count,
+            # Always, or a server started with --seed would repeat itself at every call.
+            "seed": call_seed(job),
+        }
+
+    async def _score_token(
+        self, context: list[int], token: int, top: int, ranked: bool = False
+    ) -> Logprob:
+        """Forces the token, for which the server then reports its raw logprob."""
+        if not ranked and self.codec.piece(token).isascii():
+            return _logprob(await self._force(context, token, top or 1), top)
+        # A token that ends inside a character gets no report, but can be found among the others.
+        for count in (max(top, _FIRST_SEARCH), 16 * max(top, _FIRST_SEARCH), 2**31 - 1):
+            likeliest = await self._likeliest(context, count)
+            for rank, (other, value) in enumerate(likeliest, start=1):
+                if other == token:
+                    return Logprob(value, rank, likeliest[:top])
+        raise EngineError(f"it gave no logprob for token id {token}")
+
+    async def _likeliest(self, context: list[int], count: int) -> Alternatives:
+        assert self.info
+        return (await self._force(context, self._plain_token, min(count, self.info.vocab_size))).top
+
+    async def _force(self, context: list[int], token: int, count: int) -> _Position:
+        bias = [(token, _FORCING_BIAS)]
+        reply = await self._complete(context, n_predict=1, n_probs=count, logit_bias=bias)
+        if [position.id for position in reply.completion_probabilities] != [token]:
+            raise EngineError("it did not report the token that it was made to choose")
+        return reply.completion_probabilities[0]
+
+    async def _complete(self, context: list[int], **fields: Any) -> _Completion:
+        body = {**_NEUTRAL, **self._model, "prompt": context, **fields}
+        return await self._http.call("/completion", _Completion, body)
+
+    async def _detokenize(self, ids: list[int]) -> str:
+        reply = await self._http.call("/detokenize", dict[str, str], {"tokens": ids, **self._model})
+        return reply["content"]
+
+
+def _logprob(position: _Position, count: int) -> Logprob:
+    top = position.top
+    rank = next((at for at, (_, value) in enumerate(top, 1) if value == position.logprob), 0)
+    return Logprob(_exact(position.logprob), rank, top[:count])
+
+
+def _exact(logprob: float) -> float:
+    """The server takes the logarithm of a float32, and writes the lowest float where that is 0."""
+    return -math.inf if logprob < -1e38 else logprob
+
+
+ADAPTER = Adapter(
+    LlamaServerEngine,
+    LlamaServerOptions,
+    url_schemes=("http", "https"),
+    variants={"llama-server": CAPABILITIES},
+)

@@ -1,0 +1,68 @@
+"""Follows one job on a server that is not trusted to end it rightly, or to send what was asked."""
+
+from msgspec.structs import replace
+
+from tokenport_adapters.errors import EngineError
+from tokenport_adapters.protocol import FinishReason, Job, Logprob, Step
+
+# Rounding can put a certain token's logprob a little above zero; a logit is far above it.
+_HIGHEST_LOGPROB = 1e-3
+
+
+class Progress:
+    def __init__(self, job: Job, vocab_size: int) -> None:
+        self._job, self._vocab_size = job, vocab_size
+        self._output = list(job.output)
+        self._asked_at: int | None = None
+        self._scores_due = len(job.prompt) - job.scoring.start if job.scoring else 0
+        self._next_due = job.scoring.next if job.scoring else 0
+
+    @property
+    def unscored(self) -> bool:
+        return bool(self._scores_due or self._next_due)
+
+    def scored(self, step: Step) -> Step:
+        assert self._job.scoring
+        _check_values(step.scores, self._job.scoring.top)
+        self._scores_due -= len(step.scores)
+        self._next_due -= len(step.next or ())
+        return step
+
+    def rest(self) -> Job | None:
+        """The job with what has been sampled so far, unless nothing is left to sample."""
+        if self.unscored:
+            raise EngineError("it did not score exactly the tokens that it was asked to")
+        if self._asked_at == len(self._output):
+            raise EngineError("its reply ended early")
+        self._asked_at = len(self._output)
+        if len(self._output) >= self._job.max_tokens:
+            return None
+        return replace(self._job, output=tuple(self._output))
+
+    def sampled(self, step: Step) -> Step:
+        """The step, cut at the job's end if the server went past it."""
+        job = self._job
+        if job.logprobs is not None:
+            if len(step.logprobs) != len(step.ids):
+                raise EngineError("it left out the logprobs of some tokens")
+            _check_values(step.logprobs, job.logprobs)
+        for count, token in enumerate(step.ids, start=1):
+            if not 0 <= token < self._vocab_size:
+                raise EngineError(f"it sent token id {token}, which is not in the vocabulary")
+            self._output.append(token)
+            ends = job.ends_at(token)
+            if ends or len(self._output) >= job.max_tokens:
+                finish: FinishReason = "stop" if ends else "length"
+                return Step(step.ids[:count], step.logprobs[:count], finish=finish)
+        return step
+
+
+def _check_values(entries: tuple[Logprob, ...], alternatives: int) -> None:
+    for entry in entries:
+        if len(entry.top) != alternatives:
+            raise EngineError(f"it sent {len(entry.top)} alternatives in place of {alternatives}")
+        # Written so that NaN fails too.
+        if not (
+            entry.value <= _HIGHEST_LOGPROB and all(v <= _HIGHEST_LOGPROB for _, v in entry.top)
+        ):
+            raise EngineError("it sent NaN, or a number that cannot be a logprob")

@@ -1,0 +1,1 @@
+"""Triton Inference Server, and the model contracts that it can be serving."""

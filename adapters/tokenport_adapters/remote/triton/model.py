@@ -1,0 +1,78 @@
+"""One Triton model, with requests built from its config."""
+
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from contextlib import aclosing
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenport_adapters.errors import EngineError, LoadError
+from tokenport_adapters.remote.triton.transport import Call, Parameters, Tensors, Transport
+
+_OLDER_NAMES = {"seed": "random_seed"}
+
+
+class TritonModel:
+    """Tensors go by their usual names here; `renamed` gives the model's own where they differ."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        config: dict[str, Any],
+        renamed: Mapping[str, str],
+        parameters: Parameters,
+    ) -> None:
+        self._transport, self._parameters = transport, parameters
+        self.inputs = _by_usual_name(config.get("input", []), renamed)
+        self.outputs = _by_usual_name(config.get("output", []), renamed)
+        self.decoupled = bool(config.get("model_transaction_policy", {}).get("decoupled"))
+        self._batched = int(config.get("max_batch_size", 0)) > 0
+        for usual, own in renamed.items():
+            if usual not in self.inputs and usual not in self.outputs:
+                raise LoadError(f"its config has no tensor '{own}', which the tensors option names")
+
+    def is_text(self, tensor: Mapping[str, Any]) -> bool:
+        return bool(tensor["data_type"] == "TYPE_STRING")
+
+    async def infer(
+        self,
+        values: Mapping[str, Any],
+        outputs: Iterable[str],
+        parameters: Parameters | None = None,
+    ) -> AsyncGenerator[Tensors, None]:
+        """Sends those of the values that the model has inputs for, as a batch of one."""
+        inputs = [
+            self._tensor(tensor, values[name])
+            for name, tensor in self.inputs.items()
+            if name in values
+        ]
+        wanted = {self.outputs[name]["name"]: name for name in outputs if name in self.outputs}
+        call = Call(
+            inputs, list(wanted), {**self._parameters, **(parameters or {})}, self.decoupled
+        )
+        async with aclosing(self._transport.infer(call)) as responses:
+            async for tensors in responses:
+                if tensors:
+                    yield Response(
+                        {wanted[name]: tensors[name] for name in wanted if name in tensors}
+                    )
+
+    def _tensor(self, tensor: Mapping[str, Any], value: Any) -> tuple[str, str, NDArray[Any]]:
+        kind = tensor["data_type"].removeprefix("TYPE_")
+        if kind == "STRING":
+            kind, array = "BYTES", np.array([value.encode()], dtype=object)
+        else:
+            array = np.array(value, dtype=kind.lower().replace("fp", "float")).ravel()
+        leading = len(tensor.get("dims", [1])) - 1 + self._batched
+        return tensor["name"], kind, array.reshape([1] * leading + [-1])
+
+
+class Response(dict[str, NDArray[Any]]):
+    def __missing__(self, name: str) -> NDArray[Any]:
+        raise EngineError(f"its reply lacks the tensor {name}")
+
+
+def _by_usual_name(tensors: list[dict[str, Any]], renamed: Mapping[str, str]) -> dict[str, Any]:
+    usual = {own: name for name, own in {**_OLDER_NAMES, **renamed}.items()}
+    return {usual.get(tensor["name"], tensor["name"]): tensor for tensor in tensors}

@@ -1,0 +1,87 @@
+"""Triton's HTTP protocol. A decoupled model is reached only by its generate extension."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from tokenport_adapters.registry import ReplicaSpec
+from tokenport_adapters.remote.http import HttpClient, StatusError
+from tokenport_adapters.remote.triton.transport import Call, Tensors
+
+
+class _Output(Struct):
+    name: str
+    data: list[Any]
+
+
+class _Reply(Struct):
+    outputs: list[_Output]
+
+
+class HttpTransport:
+    def __init__(self, spec: ReplicaSpec, model: str, version: str) -> None:
+        self._http = HttpClient(spec)
+        self._repository = f"/v2/repository/models/{quote(model, safe='')}"
+        self._path = f"/v2/models/{quote(model, safe='')}"
+        self._path += f"/versions/{version}" if version else ""
+
+    async def is_ready(self) -> bool:
+        try:
+            async with self._http.open(f"{self._path}/ready", None):
+                return True
+        except StatusError as error:
+            if error.status in (400, 404):
+                return False
+            raise
+
+    async def config(self) -> dict[str, Any]:
+        return await self._http.call(f"{self._path}/config", dict[str, Any])
+
+    async def control(self, action: str) -> None:
+        async with self._http.open(f"{self._repository}/{action}", {}):
+            pass
+
+    def infer(self, call: Call) -> AsyncGenerator[Tensors, None]:
+        return self._generate(call) if call.decoupled else self._infer(call)
+
+    async def close(self) -> None:
+        await self._http.close()
+
+    async def _infer(self, call: Call) -> AsyncGenerator[Tensors, None]:
+        inputs = [
+            {"name": name, "datatype": kind, "shape": values.shape, "data": _to_json(values)}
+            for name, kind, values in call.inputs
+        ]
+        outputs = [{"name": name} for name in call.outputs]
+        body = {"inputs": inputs, "outputs": outputs, "parameters": call.parameters}
+        reply = await self._http.call(f"{self._path}/infer", _Reply, body)
+        yield {output.name: _from_json(output.data) for output in reply.outputs}
+
+    async def _generate(self, call: Call) -> AsyncGenerator[Tensors, None]:
+        body: dict[str, Any] = {name: _to_json(values) for name, _, values in call.inputs}
+        body["parameters"] = call.parameters
+        async with aclosing(self._http.events(f"{self._path}/generate_stream", body)) as batches:
+            async for events in batches:
+                for data in events:
+                    frame = self._http.decode(data, dict[str, Any])
+                    if "error" in frame:
+                        raise self._http.malformed(data)
+                    yield {name: _from_json(frame[name]) for name in call.outputs if name in frame}
+
+
+def _to_json(values: NDArray[Any]) -> list[Any]:
+    flat = values.ravel().tolist()
+    return [value.decode() for value in flat] if values.dtype == object else flat
+
+
+def _from_json(data: Any) -> NDArray[Any]:
+    # A tensor of one element arrives as a scalar.
+    values = data if isinstance(data, list) else [data]
+    if values and isinstance(values[0], str):
+        return np.array([value.encode() for value in values], dtype=object)
+    return np.array(values).ravel()

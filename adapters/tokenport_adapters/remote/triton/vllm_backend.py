@@ -1,0 +1,102 @@
+"""Triton's vLLM backend. It takes text, and gives ids only as the keys of its logprobs."""
+
+import json
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+import msgspec
+
+from tokenport_adapters.errors import EngineError, EngineUnavailable
+from tokenport_adapters.protocol import Alternatives, FinishReason, Job, Step
+from tokenport_adapters.remote.triton.contract import Contract
+from tokenport_adapters.remote.triton.model import TritonModel
+from tokenport_adapters.remote.triton.transport import Tensors
+from tokenport_adapters.remote.vllm import sampling
+
+_OUTPUTS = ("text_output", "finish_reason", "num_output_tokens")
+_FINISH: dict[str, FinishReason | None] = {"None": None, "stop": "stop", "length": "length"}
+_MAX_LOGPROBS = 20
+
+
+class VllmBackend(Contract):
+    title = "vLLM backend"
+    most = (
+        sampling.SAMPLING_CAPABILITIES
+        | sampling.ID_CAPABILITIES
+        | sampling.logprob_capabilities("raw")
+    )
+    takes_text = True
+    _mode: sampling.ServerMode = "raw"
+
+    @staticmethod
+    def fits(model: TritonModel) -> bool:
+        return {"text_input", "sampling_parameters"} <= model.inputs.keys()
+
+    @property
+    def _gives_ids(self) -> bool:
+        return "return_logprobs" in self.model.inputs
+
+    async def probe(self) -> None:
+        self.capabilities = sampling.SAMPLING_CAPABILITIES
+        if self._gives_ids:
+            self._mode = await sampling.probe_mode(self.codec, self._first_alternatives)
+            self.capabilities |= sampling.ID_CAPABILITIES | sampling.logprob_capabilities(
+                self._mode
+            )
+
+    def out_of_range(self, job: Job) -> dict[str, str]:
+        return super().out_of_range(job) | sampling.out_of_range(job, self._mode, _MAX_LOGPROBS)
+
+    def sample(self, job: Job) -> AsyncGenerator[Step, None]:
+        return self._sample(job, self.prompt_text(job))
+
+    async def _sample(self, job: Job, prompt: str) -> AsyncGenerator[Step, None]:
+        parameters = sampling.parameters(job, own_ends=self._gives_ids)
+        if self._gives_ids:
+            parameters["logprobs"] = job.logprobs or 0
+        streams = "return_finish_reason" in self.model.inputs
+        values = {"text_input": prompt, "sampling_parameters": json.dumps(parameters)}
+        flags = ["exclude_input_in_output", "return_finish_reason", "return_num_output_tokens"]
+        flags += ["return_logprobs", *(["stream"] if streams else [])]
+        outputs = [*_OUTPUTS, "logprobs"]
+        async with aclosing(
+            self.model.infer(values | dict.fromkeys(flags, True), outputs)
+        ) as responses:
+            async for tensors in responses:
+                if not streams:
+                    yield self.whole_text(job, tensors["text_output"][0].decode(errors="replace"))
+                    return
+                reason = tensors["finish_reason"][0].decode()
+                if reason not in _FINISH:
+                    raise EngineUnavailable("it aborted the request")
+                yield _id_step(tensors, job) if self._gives_ids else _text_step(tensors, reason)
+                if reason != "None":
+                    return
+        raise EngineUnavailable("its stream ended early")
+
+    async def _first_alternatives(self, job: Job) -> Alternatives:
+        prompt = b"".join(map(self.codec.piece, job.prompt)).decode()
+        entries = [entry async for step in self._sample(job, prompt) for entry in step.logprobs]
+        if not entries:
+            raise EngineError("it left out the logprobs")
+        return entries[0].top
+
+
+def _id_step(tensors: Tensors, job: Job) -> Step:
+    try:
+        # Python's reader, because the backend writes minus infinity as Python does.
+        rows = json.loads(tensors["logprobs"][0])
+        entries = msgspec.convert(rows, list[dict[int, sampling.Ranked]], str_keys=True)
+        # vLLM puts the sampled token first.
+        ids = [next(iter(entry)) for entry in entries]
+    except (ValueError, StopIteration, msgspec.ValidationError) as error:
+        raise EngineError("its logprobs are malformed") from error
+    if (count := job.logprobs) is None:
+        return Step(tuple(ids))
+    pairs = zip(ids, entries, strict=True)
+    return Step(tuple(ids), tuple(sampling.ranked_logprob(*pair, count) for pair in pairs))
+
+
+def _text_step(tensors: Tensors, reason: str) -> Step:
+    text, count = tensors["text_output"][0], int(tensors["num_output_tokens"][0])
+    return Step(text=text.decode(errors="replace"), count=count, finish=_FINISH[reason])

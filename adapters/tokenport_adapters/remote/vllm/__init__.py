@@ -1,0 +1,1 @@
+"""vLLM's OpenAI server: one that is running, or one that the gateway starts."""

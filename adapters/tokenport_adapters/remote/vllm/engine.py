@@ -1,0 +1,191 @@
+"""A running vLLM server, through `/v1/completions` with ids in and out."""
+
+import logging
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from hashlib import sha256
+from typing import Any
+
+from msgspec import Struct
+
+from tokenport_adapters.errors import EngineError, EngineUnavailable, LoadError
+from tokenport_adapters.protocol import Alternatives, EngineInfo, Job, Logprob, Sampling, Step
+from tokenport_adapters.registry import ReplicaSpec
+from tokenport_adapters.remote import vocabulary
+from tokenport_adapters.remote.engine import RemoteEngine
+from tokenport_adapters.remote.http import HttpClient
+from tokenport_adapters.remote.vllm import sampling
+
+log = logging.getLogger(__name__)
+
+_ALWAYS = sampling.SAMPLING_CAPABILITIES | sampling.ID_CAPABILITIES | {"cache_salt"}
+_PATH = "/v1/completions"
+
+
+def capabilities(mode: sampling.ServerMode) -> frozenset[str]:
+    scoring = () if mode == "logits" else ("prompt_logprobs", "next")
+    return _ALWAYS.union(sampling.logprob_capabilities(mode), scoring)
+
+
+class _Logprobs(Struct, gc=False):
+    token_logprobs: list[float]
+    top_logprobs: list[dict[str, float]]
+
+
+class _Choice(Struct, gc=False):
+    token_ids: tuple[int, ...]
+    logprobs: _Logprobs | None = None
+    finish_reason: str | None = None
+    prompt_logprobs: list[dict[int, sampling.Ranked] | None] | None = None
+
+
+class _Completion(Struct, gc=False):
+    choices: list[_Choice]
+
+
+class _Card(Struct):
+    id: str
+    max_model_len: int | None = None
+    root: str | None = None
+    parent: str | None = None
+
+
+class _Cards(Struct):
+    data: list[_Card]
+
+
+class VllmEngine(RemoteEngine):
+    def __init__(self, spec: ReplicaSpec, max_logprobs: int, precision: str = "unknown") -> None:
+        super().__init__(spec, capabilities("processed"))
+        self._http = HttpClient(spec)
+        self._max_logprobs, self._precision = max_logprobs, precision
+        self._mode: sampling.ServerMode = "raw"
+        self._model = ""
+
+    async def close(self) -> None:
+        await super().close()
+        await self._http.close()
+
+    async def identify(self) -> _Card:
+        async with self._http.open("/health", None) as response:
+            await response.read()
+        cards = (await self._http.call("/v1/models", _Cards)).data
+        bases = [card for card in cards if not card.parent]
+        if not self.spec.model and len(bases) == 1:
+            return bases[0]
+        names = [self.spec.model] if self.spec.model else [self.spec.public_name, self.spec.source]
+        if card := next((card for card in cards if card.id in names), None):
+            return card
+        log.warning("%s serves: %s", self.spec.name, ", ".join(card.id for card in cards))
+        raise LoadError(f"it has no model '{names[0]}'; set model to its name there")
+
+    async def attach(self) -> EngineInfo:
+        card = await self.identify()
+        self._model = card.id
+        await vocabulary.check_pieces(self._detokenize, self.codec)
+        self._mode = await sampling.probe_mode(self.codec, self._first_alternatives)
+        self.capabilities = capabilities(self._mode)
+        context_length = card.max_model_len or self.assumed_context_length()
+        return EngineInfo(context_length, self.codec.vocab_size, self._precision)
+
+    def out_of_range(self, job: Job) -> dict[str, str]:
+        reasons = sampling.out_of_range(job, self._mode, self._max_logprobs)
+        if job.scoring and self.info and len(job.prompt) >= self.info.context_length:
+            reasons["prompt"] = "scores only a prompt that is shorter than its context"
+        return reasons
+
+    async def sample(self, job: Job) -> AsyncGenerator[Step, None]:
+        if job.at_once:
+            yield _step([await self._complete(job)], job.logprobs)
+            return
+        last: list[_Choice] = []
+        async with aclosing(self._http.events(_PATH, self._body(job, stream=True))) as batches:
+            async for events in batches:
+                frames = (
+                    self._http.decode(data, _Completion) for data in events if data != b"[DONE]"
+                )
+                choices = [choice for frame in frames for choice in frame.choices]
+                # The last tokens wait for the stream's end, so that its connection can be reused.
+                if last or any(choice.finish_reason for choice in choices):
+                    last += choices
+                elif choices:
+                    yield _step(choices, job.logprobs)
+        if not last:
+            raise EngineUnavailable("its stream ended early")
+        yield _step(last, job.logprobs)
+
+    async def score(self, job: Job) -> AsyncGenerator[Step, None]:
+        scoring, prompt = job.scoring, job.prompt
+        assert scoring
+        # It must sample a token, and that token's alternatives are the likeliest next ones.
+        greedy = Sampling(temperature=0)
+        one = Job(
+            prompt, 1, sampling=greedy, logprobs=scoring.next or None, cache_salt=job.cache_salt
+        )
+        scored = prompt[scoring.start :]
+        choice = await self._complete(one, prompt_logprobs=scoring.top if scored else None)
+        rows = (choice.prompt_logprobs or [])[scoring.start :]
+        if len(rows) != len(scored):
+            raise EngineError("it did not score the whole prompt")
+        pairs = zip(scored, rows, strict=True)
+        scores = tuple(
+            sampling.ranked_logprob(token, row or {}, scoring.top) for token, row in pairs
+        )
+        yield Step(
+            scores=scores, next=_alternatives(choice, scoring.next) if scoring.next else None
+        )
+
+    def _body(self, job: Job, **more: Any) -> dict[str, Any]:
+        body = {
+            "model": self._model,
+            "prompt": [*job.prompt, *job.output],
+            **sampling.parameters(job),
+        }
+        body |= {"return_token_ids": True, "return_tokens_as_token_ids": True, **more}
+        if job.logprobs is not None:
+            body["logprobs"] = job.logprobs
+        if job.cache_salt:
+            # Hashed, because vLLM refuses some characters in a salt.
+            body["cache_salt"] = sha256(job.cache_salt.encode()).hexdigest()
+        return body
+
+    async def _complete(self, job: Job, **more: Any) -> _Choice:
+        choices = (await self._http.call(_PATH, _Completion, self._body(job, **more))).choices
+        if len(choices) != 1:
+            raise EngineError(f"it sent {len(choices)} choices in place of one")
+        return choices[0]
+
+    async def _first_alternatives(self, job: Job) -> Alternatives:
+        return _alternatives(await self._complete(job), job.logprobs or 0)
+
+    async def _detokenize(self, ids: list[int]) -> str:
+        body = {"model": self._model, "tokens": ids}
+        return str((await self._http.call("/detokenize", dict[str, Any], body)).get("prompt"))
+
+
+def _step(choices: list[_Choice], count: int | None) -> Step:
+    ids: list[int] = []
+    entries: list[Logprob] = []
+    for choice in choices:
+        if choice.finish_reason not in (None, "stop", "length"):
+            raise EngineUnavailable("it aborted the request")
+        ids += choice.token_ids
+        if count is not None and choice.logprobs:
+            rows = zip(choice.logprobs.token_logprobs, choice.logprobs.top_logprobs, strict=False)
+            entries += [
+                Logprob(value, 0, sampling.likeliest(_by_id(top), count)) for value, top in rows
+            ]
+    return Step(tuple(ids), tuple(entries))
+
+
+def _alternatives(choice: _Choice, count: int) -> Alternatives:
+    if not (entries := _step([choice], count).logprobs):
+        raise EngineError("it left out the logprobs")
+    return entries[0].top
+
+
+def _by_id(top: dict[str, float]) -> dict[int, float]:
+    try:
+        return {int(name.split("token_id:")[1]): value for name, value in top.items()}
+    except (IndexError, ValueError):
+        raise EngineError("it names alternatives by their text, and not by their ids") from None

@@ -1,0 +1,133 @@
+"""A vLLM server that the gateway starts, restarts and stops."""
+
+import asyncio
+import json
+import logging
+import secrets
+import shlex
+import socket
+import sys
+from typing import Any, Self
+
+from msgspec.structs import replace
+from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
+
+from tokenport_adapters.errors import EngineError, LoadError
+from tokenport_adapters.protocol import Codec, Status
+from tokenport_adapters.registry import ReplicaSpec, require_extra
+from tokenport_adapters.remote.keeper import KeptProcess
+from tokenport_adapters.remote.vllm.engine import VllmEngine
+
+log = logging.getLogger(__name__)
+
+_MODULE = ["-m", "vllm.entrypoints.openai.api_server"]
+_SET_BY_THE_GATEWAY = {"model", "host", "port", "uds", "api_key", "served_model_name"}
+_LONGEST_PAUSE = 60.0
+
+
+class OwnedVllmOptions(BaseModel):
+    """Any other key becomes one of vLLM's flags, which vLLM itself checks as it starts."""
+
+    model_config = ConfigDict(extra="allow", frozen=True, coerce_numbers_to_str=True)
+
+    command: str | list[str] | None = None
+    env: dict[str, str] = {}
+    max_logprobs: PositiveInt = 20
+
+    @model_validator(mode="after")
+    def _leaves_the_address_alone(self) -> Self:
+        names = {name.replace("-", "_") for name in self.model_extra or ()}
+        if taken := names & _SET_BY_THE_GATEWAY:
+            raise ValueError(f"the gateway sets {min(taken)} itself")
+        return self
+
+
+def command_line(spec: ReplicaSpec, options: OwnedVllmOptions, port: int) -> list[str]:
+    command = options.command or [sys.executable]
+    words = shlex.split(command) if isinstance(command, str) else command
+    flags = {"revision": spec.revision, "max_model_len": spec.context_length}
+    flags |= {name.replace("-", "_"): value for name, value in (options.model_extra or {}).items()}
+    flags |= {"max_logprobs": options.max_logprobs, "host": "127.0.0.1", "port": port}
+    # `vllm serve` takes the model as an argument, and the module takes it as a flag.
+    model = [spec.source] if words[-1] == "serve" else ["--model", spec.source]
+    start = [*words, *_MODULE] if len(words) == 1 else words
+    return [*start, *model, *(word for pair in flags.items() for word in _flag(*pair))]
+
+
+def _flag(name: str, value: Any) -> list[str]:
+    name = name.replace("_", "-")
+    if value is None:
+        return []
+    if isinstance(value, bool):
+        return [f"--{name}" if value else f"--no-{name}"]
+    values = value if isinstance(value, list) else [value]
+    return [
+        f"--{name}",
+        *(json.dumps(each) if isinstance(each, dict) else str(each) for each in values),
+    ]
+
+
+class OwnedVllmEngine(VllmEngine):
+    local = True
+
+    def __init__(self, spec: ReplicaSpec) -> None:
+        options = OwnedVllmOptions.model_validate(spec.options)
+        if not options.command:
+            require_extra("vllm", "vllm")
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+        key, flags = secrets.token_hex(16), options.model_extra or {}
+        precision = str(flags.get("quantization") or flags.get("dtype") or "unknown")
+        attached = replace(spec, url=f"http://127.0.0.1:{port}", api_key=key)
+        super().__init__(attached, options.max_logprobs, precision)
+        self.status = Status("loading")
+        self._command = command_line(spec, options, port)
+        self._environment = {**options.env, "VLLM_API_KEY": key}
+        self._process: KeptProcess | None = None
+        self._supervisor: asyncio.Task[None] | None = None
+
+    async def start(self, codec: Codec | None) -> None:
+        if codec is None:
+            raise LoadError(
+                f"'{self.spec.source}' has no tokenizer. Set tokenizer to where one is."
+            )
+        self.codec = codec
+        process = await self._launch()
+        try:
+            await self.check()
+        except EngineError as error:
+            raise LoadError(str(error)) from error
+        self._supervisor = asyncio.create_task(self._supervise(process))
+        await super().start(codec)
+
+    async def close(self) -> None:
+        if self._supervisor:
+            self._supervisor.cancel()
+        await super().close()
+        if self._process:
+            await self._process.stop()
+
+    async def _launch(self) -> KeptProcess:
+        process = self._process = KeptProcess(self._command, self._environment)
+        while process.running:
+            try:
+                await self.identify()
+            except EngineError:
+                await asyncio.sleep(0.5)
+            else:
+                return process
+        await process.stop()
+        raise LoadError("vLLM ended as it started; its output above has the cause")
+
+    async def _supervise(self, process: KeptProcess) -> None:
+        pause = 1.0
+        while True:
+            while process.running:
+                await asyncio.sleep(0.5)
+            log.error("%s: vLLM ended; restarting it in %g s", self.spec.name, pause)
+            await process.stop()
+            await asyncio.sleep(pause)
+            try:
+                process, pause = await self._launch(), 1.0
+            except LoadError:
+                pause = min(2 * pause, _LONGEST_PAUSE)

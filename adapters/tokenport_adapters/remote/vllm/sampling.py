@@ -1,0 +1,123 @@
+"""vLLM's sampling parameters, as its OpenAI server and Triton's vLLM backend both take them."""
+
+import math
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from tokenport_adapters.capabilities import changed_fields
+from tokenport_adapters.errors import EngineError
+from tokenport_adapters.protocol import Alternatives, Codec, Job, Logprob, Sampling
+from tokenport_adapters.remote.engine import call_seed
+
+ServerMode = Literal["raw", "processed", "logits"]
+
+SAMPLING_CAPABILITIES = frozenset(
+    {
+        *("allowed_token_ids", "min_tokens", "logit_bias", "min_p", "top_k", "top_p", "seed"),
+        *("repetition_penalty", "frequency_penalty", "presence_penalty"),
+    }
+)
+ID_CAPABILITIES = frozenset({"ignore_eos", "stop_token_ids", "return_token_ids"})
+_BY_MODE = {
+    "raw": {"logprobs", "top_logprobs"},
+    "processed": {
+        "logprobs",
+        "top_logprobs",
+        "logprobs_mode=temperature",
+        "logprobs_mode=processed",
+    },
+    "logits": set(),
+}
+_SAME_NAMES = (
+    *("temperature", "min_p", "top_k", "top_p"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
+)
+_PROBES = ("The capital of France is", "1, 2, 3, 4,", "def main(")
+
+
+class Ranked(Struct, gc=False):
+    logprob: float
+    rank: int
+
+
+def logprob_capabilities(mode: ServerMode) -> frozenset[str]:
+    return frozenset(_BY_MODE[mode])
+
+
+def parameters(job: Job, own_ends: bool = True) -> dict[str, Any]:
+    """Every value, since vLLM takes those left out from the model's generation config."""
+    sampling, done = job.sampling, len(job.output)
+    if done and (sampling.frequency_penalty or sampling.presence_penalty):
+        raise EngineError(
+            "it stopped early, and cannot go on under a frequency or presence penalty"
+        )
+    values = {name: getattr(sampling, name) for name in _SAME_NAMES}
+    # It refuses 0, and any mass this small keeps just the likeliest token too.
+    values["top_p"] = max(sampling.top_p, 1e-9)
+    values["max_tokens"] = job.max_tokens - done
+    values["min_tokens"] = max(0, min(sampling.min_tokens, job.max_tokens) - done)
+    if own_ends:
+        values["ignore_eos"] = True
+        values["stop_token_ids"] = [*job.stop_token_ids, *(() if job.ignore_eos else job.eos_ids)]
+    if sampling.logit_bias:
+        values["logit_bias"] = {str(token): bias for token, bias in sampling.logit_bias}
+    if sampling.allowed_token_ids:
+        values["allowed_token_ids"] = sampling.allowed_token_ids
+    if job.seeded:
+        # Only then, because a seed slows vLLM's whole batch.
+        values["seed"] = call_seed(job)
+    return values
+
+
+def out_of_range(job: Job, mode: ServerMode, max_logprobs: int) -> dict[str, str]:
+    """Values that vLLM would clamp or refuse, and logprobs that would mean something else."""
+    sampling, scoring = job.sampling, job.scoring
+    reasons = {}
+    if sampling.temperature > 2 or 0 < sampling.temperature < 0.01:
+        reasons["temperature"] = "takes a temperature of 0, or from 0.01 to 2"
+    counts = {
+        "allowed_token_ids": (len(sampling.allowed_token_ids), 1024),
+        "logit_bias": (len(sampling.logit_bias), 1024),
+        "stop_token_ids": (len(job.stop_token_ids), 120),
+        "top_logprobs": (max(job.logprobs or 0, scoring.top if scoring else 0), max_logprobs),
+        "next": (scoring.next if scoring else 0, max_logprobs),
+    }
+    for name, (count, most) in counts.items():
+        if count > most:
+            reasons[name] = f"takes at most {most} in {name}"
+    if mode == "processed" and job.logprobs is not None and not _processed_will_do(job):
+        reasons[f"logprobs_mode={job.logprobs_mode}"] = "was started to give processed logprobs"
+    return reasons
+
+
+def _processed_will_do(job: Job) -> bool:
+    if job.logprobs_mode == "processed":
+        return True
+    same_scale = job.logprobs_mode == "temperature" or job.sampling.temperature in (0, 1)
+    return same_scale and not changed_fields(job.sampling)
+
+
+async def probe_mode(codec: Codec, ask: Callable[[Job], Awaitable[Alternatives]]) -> ServerMode:
+    """What `--logprobs-mode` is, which no reply says. `ask` gives a first token's alternatives."""
+    for text in _PROBES:
+        top = await ask(Job(codec.encode(text), 1, logprobs=5, at_once=True))
+        mass = sum(math.exp(min(value, 1)) for _, value in top)
+        # The five likeliest of any distribution hold at least their share, and at most all.
+        if not 5 / codec.vocab_size <= mass <= 1.001:
+            return "logits"
+    narrow = Job(codec.encode(_PROBES[0]), 1, sampling=Sampling(top_k=1), logprobs=2, at_once=True)
+    return "processed" if (await ask(narrow))[-1][1] <= -9999 else "raw"
+
+
+def likeliest(values: dict[int, float], count: int) -> Alternatives:
+    """vLLM lists the token itself first, whether or not it is among the likeliest."""
+    return sorted(values.items(), key=lambda pair: -pair[1])[:count]
+
+
+def ranked_logprob(token: int, entries: dict[int, Ranked], count: int) -> Logprob:
+    if token not in entries:
+        raise EngineError("its logprobs are not those of the tokens that it was given")
+    values = {other: entry.logprob for other, entry in entries.items()}
+    return Logprob(values[token], entries[token].rank, likeliest(values, count))

@@ -1,0 +1,57 @@
+"""The table of request fields against engines. Run this module to print its page."""
+
+from tokenport.api.requests import ChatRequest, CompletionRequest, LogprobsRequest
+from tokenport_adapters.capabilities import CAPABILITIES
+from tokenport_adapters.registry import BUILT_IN, find_adapter
+
+_LABELS = {
+    "prompt_logprobs": "`prompt_logprobs`, `echo` with `logprobs`, `/v1/logprobs`",
+    "prompt_logprobs+temperature": "`temperature` in `/v1/logprobs`",
+    "top_logprobs": "`top_logprobs`, `logprobs` above 0",
+    "return_token_ids": "`return_token_ids`, `skip_special_tokens: false`",
+}
+_PAGE = """\
+# Request fields against engines
+
+Generated from the code by `make generated`. A field marked `-` is routed to another replica or
+refused, unless its value is neutral. A Triton model can have less than its column, depending on its
+inputs, and some engines [limit the values](remote-engines.md). `/v1/models` has each replica's own
+capabilities.
+
+{table}
+
+The gateway itself handles these, so they work on every engine, though `best_of` needs `logprobs`:
+{everywhere}.
+
+These are accepted and have no effect: {ignored}.
+
+These are refused on every engine, unless their value asks for nothing: {refused}.
+"""
+
+
+def page() -> str:
+    columns: dict[str, frozenset[str]] = {}
+    for name in BUILT_IN:
+        for has_url in (False, True):
+            columns |= find_adapter(name, has_url).variants
+    rows = [["Field", *columns], ["---"] * (1 + len(columns))]
+    for name in sorted(CAPABILITIES):
+        label = _LABELS.get(name, f"`{name.replace('=', ': ')}`")
+        rows.append([label, *("yes" if name in able else "-" for able in columns.values())])
+    groups: dict[str, list[str]] = {"everywhere": [], "ignored": [], "refused": []}
+    fields = (
+        LogprobsRequest.model_fields | CompletionRequest.model_fields | ChatRequest.model_fields
+    )
+    for name in sorted(fields.keys() - {each.partition("=")[0] for each in CAPABILITIES}):
+        description = fields[name].description or ""
+        if description.startswith("Another name") or name == "skip_special_tokens":
+            continue
+        first_word = description.partition(",")[0]
+        group = {"Accepted": "ignored", "Refused": "refused"}.get(first_word, "everywhere")
+        groups[group].append(f"`{name}`")
+    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return _PAGE.format(table=table, **{group: ", ".join(names) for group, names in groups.items()})
+
+
+if __name__ == "__main__":
+    print(page(), end="")

@@ -1,0 +1,77 @@
+"""Compares replicas' trials, and names the likely cause of a difference."""
+
+from dataclasses import dataclass
+from statistics import fmean
+
+from tokenport.cli.trial import Trial
+
+# Quantising to 4 bits moves a small model's logprobs by less than this on average.
+_MOST_FROM_ROUNDING = 0.25
+# A model that reads the ids as other tokens finds ordinary text far less likely.
+_LEAST_FROM_ANOTHER_TOKENIZER = 4.0
+
+
+@dataclass(slots=True)
+class Verdict:
+    name: str
+    engine: str
+    precision: str | None
+    tokens_per_second: float | None
+    is_reference: bool = False
+    largest_difference: float | None = None
+    mean_difference: float | None = None
+    greedy_agreement: float | None = None
+    passed: bool = False
+    cause: str | None = None
+
+
+def compare(trials: list[Trial], tolerance: float) -> list[Verdict]:
+    """The reference is the first replica that can score, or else the first that answers."""
+    working = [trial for trial in trials if not trial.failure]
+    reference = min(working, key=lambda trial: trial.scores is None, default=None)
+    return [_judge(trial, reference, tolerance) for trial in trials]
+
+
+def _judge(trial: Trial, reference: Trial | None, tolerance: float) -> Verdict:
+    verdict = Verdict(trial.name, trial.engine, trial.precision, trial.tokens_per_second)
+    if reference is None or trial.failure:
+        is_tokenizer = "vocabulary" in (trial.failure or "")
+        verdict.cause = f"another tokenizer: {trial.failure}" if is_tokenizer else trial.failure
+        return verdict
+    verdict.is_reference = trial is reference
+    verdict.greedy_agreement = fmean(map(str.__eq__, trial.greedy, reference.greedy))
+    if trial.scores is None or reference.scores is None:
+        verdict.passed = verdict.greedy_agreement == 1
+        if not verdict.passed:
+            verdict.cause = (
+                "it cannot score, and its greedy text differs: quantisation or other weights"
+            )
+        return verdict
+    differences = _differences(trial.scores, reference.scores)
+    verdict.largest_difference, verdict.mean_difference = max(differences), fmean(differences)
+    if verdict.largest_difference > tolerance:
+        verdict.cause = _likely_cause(trial.scores, reference.scores)
+    elif verdict.greedy_agreement < 0.5:
+        # Rounding can tip one close choice, but not most texts.
+        verdict.cause = "its scores agree, but not its greedy text: it samples with other settings"
+    verdict.passed = verdict.cause is None
+    return verdict
+
+
+def _differences(ours: list[list[float]], theirs: list[list[float]]) -> list[float]:
+    rows = zip(ours, theirs, strict=True)
+    return [abs(a - b) for mine, other in rows for a, b in zip(mine, other, strict=False)]
+
+
+def _likely_cause(scores: list[list[float]], reference: list[list[float]]) -> str:
+    mean = fmean(_differences(scores, reference))
+    late = fmean(_differences([row[1:] for row in scores], reference))
+    early = fmean(_differences(scores, [row[1:] for row in reference]))
+    if min(late, early) < mean / 4:
+        return "its scores are shifted by one position"
+    if mean < _MOST_FROM_ROUNDING:
+        return "quantisation or lower precision is likely (a light fine-tune looks the same)"
+    levels = [fmean(value for row in rows for value in row) for rows in (scores, reference)]
+    if abs(levels[0] - levels[1]) > _LEAST_FROM_ANOTHER_TOKENIZER:
+        return "another tokenizer is likely, or scores that are read off the wrong position"
+    return "other weights are likely"

@@ -1,0 +1,79 @@
+"""Puts the same texts to each replica of a model, through a running gateway."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+TEXTS = (
+    "The river rose all night, and by morning the lower fields were under a metre of water.",
+    "def median(values):\n    ordered = sorted(values)\n    return ordered[len(ordered) // 2]\n",
+    "Question: What is 17 times 23?\nAnswer: 17 x 23 = 391, so the total is 391.",
+    "Le café est fermé le lundi. Über den Fluss führt eine alte Brücke.",
+    "今天天气很好。 We saw a crab 🦀 on the beach!",
+)
+PROMPTS = ("The capital of France is", "1, 2, 3, 4, 5,", "def add(a, b):\n", "Once upon a time")
+_GREEDY_TOKENS = 16
+
+
+class GatewayError(Exception):
+    pass
+
+
+@dataclass(slots=True)
+class Trial:
+    name: str
+    engine: str
+    precision: str | None
+    scores: list[list[float]] | None = None
+    """For each text; None if the replica cannot score."""
+    greedy: list[str] = field(default_factory=list)
+    tokens_per_second: float | None = None
+    failure: str | None = None
+
+
+def run_trials(client: httpx.Client, model: str | None) -> tuple[str, list[Trial]]:
+    known = [
+        each["id"] for each in _call(client, "/v1/models").get("data", []) if "replicas" in each
+    ]
+    if not known:
+        raise GatewayError(f"{client.base_url} is not a Tokenport gateway")
+    name = model or known[0]
+    card = _call(client, f"/v1/models/{quote(name)}")
+    # For `smol@tag`, the card lists the tag's replicas, but each is addressed as `smol@name`.
+    base = name if name in known else name.rpartition("@")[0]
+    return name, [_run_trial(client, base, replica) for replica in card["replicas"]]
+
+
+def _run_trial(client: httpx.Client, model: str, replica: dict[str, Any]) -> Trial:
+    trial = Trial(replica["name"], replica["engine"], replica["precision"])
+    if replica["state"] != "ready":
+        trial.failure = f"it is {replica['state']}: {replica['reason'] or 'try again later'}"
+        return trial
+    pinned = {"model": f"{model}@{trial.name}"}
+    try:
+        if "prompt_logprobs" in replica["capabilities"]:
+            results = _call(client, "/v1/logprobs", prompt=TEXTS, **pinned)["data"]
+            trial.scores = [result["logprobs"][1:] for result in results]
+        started = time.perf_counter()
+        fields = {"prompt": PROMPTS, "temperature": 0, "max_tokens": _GREEDY_TOKENS}
+        reply = _call(client, "/v1/completions", **fields, **pinned)
+    except GatewayError as error:
+        trial.failure = str(error)
+        return trial
+    trial.tokens_per_second = reply["usage"]["completion_tokens"] / (time.perf_counter() - started)
+    trial.greedy = [choice["text"] for choice in reply["choices"]]
+    return trial
+
+
+def _call(client: httpx.Client, path: str, **body: Any) -> Any:
+    response = client.post(path, json=body) if body else client.get(path)
+    try:
+        reply = response.json()
+        if not response.is_success:
+            raise GatewayError(reply["error"]["message"])
+    except (ValueError, KeyError, TypeError):
+        raise GatewayError(f"{client.base_url} is not a Tokenport gateway") from None
+    return reply
