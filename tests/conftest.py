@@ -3,8 +3,10 @@ import sys
 import pytest
 
 from tests.support import scripted as scripted_engine
-from tests.support.gateway import serving
+from tests.support.gateway import attached, serving
 from tests.support.parts import GPT2, SMOL, gguf, hub_model
+from tests.support.servers import llama_server, vllm_server
+from tests.support.triton import MODELS, triton_server
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -52,3 +54,52 @@ def llamacpp_gateway():
 def local(request):
     """A real gateway on each local engine in turn. Its first model is SmolLM2."""
     return request.getfixturevalue(f"{request.param}_gateway")
+
+
+@pytest.fixture(scope="session")
+def vllm_url():
+    with vllm_server() as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def llama_server_url():
+    """In float32 throughout, so that the contract suite can hold it to the same tolerance."""
+    flags = [
+        "--ctx-size",
+        4096,
+        "--parallel",
+        4,
+        "-ctk",
+        "f32",
+        "-ctv",
+        "f32",
+        "--flash-attn",
+        "off",
+    ]
+    with llama_server(gguf(SMOL), *flags) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def triton():
+    with triton_server(MODELS) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def vllm_gateway(vllm_url):
+    with attached({"engine": "vllm", "url": f"{vllm_url}/v1/"}) as gateway:
+        yield gateway
+
+
+@pytest.fixture(scope="session")
+def llama_server_gateway(llama_server_url):
+    with attached({"engine": "llamacpp", "url": llama_server_url}) as gateway:
+        yield gateway
+
+
+@pytest.fixture(scope="session")
+def triton_gateway(triton):
+    with attached({"engine": "triton", "url": triton.grpc, "model": "engine"}) as gateway:
+        yield gateway

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.parts import ROOT
+from tokenport.api.field_table import page
 from tokenport.api.openapi import document
 from tokenport.api.routes import OPERATIONS
 
@@ -13,8 +14,12 @@ FILE = ROOT / "openapi" / "openapi.json"
 
 
 def test_the_file_is_current_and_is_what_the_gateway_serves(scripted):
-    assert json.loads(FILE.read_text()) == document(), "run `make openapi`"
+    assert json.loads(FILE.read_text()) == document(), "run `make generated`"
     assert scripted.http.get("/openapi.json").json() == document()
+
+
+def test_the_table_of_fields_is_current():
+    assert (ROOT / "docs" / "fields.md").read_text() == page(), "run `make generated`"
 
 
 @pytest.mark.parametrize(

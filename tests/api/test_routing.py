@@ -99,9 +99,10 @@ def test_a_models_card_describes_its_replicas(gateway):
 @pytest.mark.parametrize(
     ("options", "model", "cause"),
     [
-        ({}, {"context_length": 300}, "holds 256 tokens"),
-        ({"vocab_size": 32000}, {}, "32000 token ids"),
+        ({"local": True}, {"context_length": 300}, "holds 256 tokens"),
+        ({"local": True, "vocab_size": 32000}, {}, "32000 token ids"),
         ({}, {"eos_token_ids": [50000]}, "50000"),
+        ({}, {"defaults": {"logit_bias": {"99999": 1}}}, "defaults.logit_bias"),
         ({}, {"chat_template": "{% if %}"}, "not valid Jinja"),
         ({}, {"chat_template": "./missing.jinja"}, "missing.jinja"),
     ],

@@ -1,10 +1,9 @@
 import signal
 import socket
 
-import psutil
 import pytest
 
-from tests.support.gateway import run_cli, serving
+from tests.support.gateway import has_ended, run_cli, serving
 from tests.support.http import COMPLETIONS, wait_until
 from tests.support.parts import GPT2, SMOL, gguf, hub_model
 
@@ -24,6 +23,7 @@ def test_check_accepts_a_good_config_and_points_at_a_bad_line(tmp_path):
     file.write_text("models:\n  smol:\n    source: ./smol.gguf\n")
     result = run_cli("check", file)
     assert (result.returncode, "smol: llamacpp" in result.stdout) == (0, True)
+    assert "smol.gguf does not exist" in result.stderr
     file.write_text("models:\n  smol:\n    sorce: x\n")
     assert f"{file}:3: models.smol.sorce" in failure("check", file)
 
@@ -34,6 +34,7 @@ def test_check_accepts_a_good_config_and_points_at_a_bad_line(tmp_path):
         ([], "MODEL or --config"),
         (["--config", "missing.yaml"], "No such file"),
         (["./missing-folder"], "does not exist"),
+        (["config.yaml"], "--config config.yaml"),
         (["missing.gguf"], "does not exist"),
         (["no such model"], "hub did not give it"),
         ([SMOL, "--engine", "transformer"], "'transformers'"),
@@ -69,10 +70,3 @@ def test_it_is_alive_during_a_load_and_a_signal_then_leaves_no_child(number):
         assert gateway.process.wait(60) == (-number if number == signal.SIGKILL else 0)
         wait_until(lambda: has_ended(worker))
         assert "Traceback" not in gateway.log
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True

@@ -8,8 +8,6 @@ from tests.support.http import CHAT, COMPLETIONS, user
 from tests.support.parts import GPT2, SMOL
 from tests.support.reference import TEXTS, assert_close, reference, tokenizer
 
-MODELS = pytest.mark.parametrize(("model", "name"), [("smol", SMOL), ("gpt2", GPT2)])
-
 
 def check_texts(engine, model, name, salt):
     """Each text whole, by both routes, and from its middle on, where a cached prefix is used."""
@@ -29,15 +27,15 @@ def check_texts(engine, model, name, salt):
         assert choice["text"] == text
 
 
-@MODELS
-def test_scores_equal_a_plain_forward_pass_with_a_cold_and_a_warm_cache(engine, model, name):
-    salt = uuid4().hex
+def check_cold_and_warm(engine, model, name):
+    # Where there is no salt to make the cache cold, the texts are at least new to it at first.
+    (replica,) = engine.replicas(model).values()
+    salt = uuid4().hex if "cache_salt" in replica["capabilities"] else None
     check_texts(engine, model, name, salt)
     check_texts(engine, model, name, salt)
 
 
-@MODELS
-def test_scores_are_the_same_among_sixteen_other_requests(engine, model, name):
+def check_among_others(engine, model, name):
     def other(number):
         prompt = " ".join(["Once upon a time"] * (1 + number % 5)) + f" {number}"
         fields = {"max_tokens": 6 + 2 * number, "ignore_eos": True, "return_token_ids": True}
@@ -45,17 +43,26 @@ def test_scores_are_the_same_among_sixteen_other_requests(engine, model, name):
 
     with ThreadPoolExecutor(16) as pool:
         others = [pool.submit(other, number) for number in range(16)]
-        check_texts(engine, model, name, "")
-        check_texts(engine, model, name, "")
+        check_cold_and_warm(engine, model, name)
     for choice in [future.result() for future in others[::5]]:
         expected = reference(name).scores(choice["prompt_token_ids"] + choice["token_ids"])
         assert_close(choice["logprobs"]["token_logprobs"], expected[-len(choice["token_ids"]) :])
 
 
-def test_a_prompt_longer_than_one_batch_is_scored_in_slices(engine):
+@pytest.mark.parametrize("check", [check_cold_and_warm, check_among_others])
+def test_scores_equal_a_plain_forward_pass(engine, check):
+    check(engine, "smol", SMOL)
+
+
+@pytest.mark.parametrize("check", [check_cold_and_warm, check_among_others])
+def test_gpt2s_scores_do_too(local, check):
+    check(local, "gpt2", GPT2)
+
+
+def test_a_prompt_longer_than_one_batch_is_scored_in_slices(local):
     ids = tokenizer(SMOL).encode(" ".join(TEXTS * 7))
     assert len(ids) > 512
-    assert_close(engine.score(prompt=ids)[0]["logprobs"][1:], reference(SMOL).scores(ids))
+    assert_close(local.score(prompt=ids)[0]["logprobs"][1:], reference(SMOL).scores(ids))
 
 
 def test_echo_scores_each_token_given_those_before_it_and_then_the_sampled_one(engine):
@@ -107,6 +114,7 @@ def test_a_conversation_sums_what_the_assistant_said(engine):
     assert_close(result["sum_logprob"], reference(SMOL).scores(ids)[-4:-1].sum())
 
 
+@pytest.mark.declined("temperature", by=["llama_server", "vllm"])
 def test_temperature_divides_the_logits_of_scores(engine):
     (result,) = engine.score(prompt=TEXTS[3], temperature=0.7)
     assert_close(result["logprobs"][1:], reference(SMOL).scores(result["token_ids"], 0.7))
@@ -119,6 +127,7 @@ def test_next_gives_the_likeliest_tokens_after_the_prompt(engine):
     assert_close([each["logprob"] for each in result["next"]], np.sort(expected)[::-1][:3])
 
 
+@pytest.mark.declined("next", by=["vllm"])
 def test_next_can_be_the_whole_vocabulary(engine):
     (result,) = engine.score(prompt=[504], next=-1)
     by_id = sorted(result["next"], key=lambda each: each["id"])

@@ -12,6 +12,7 @@ import psutil
 import yaml
 
 from tests.support.http import Client, wait_until
+from tests.support.parts import SMOL, hub_model
 
 TOKENPORT = (sys.executable, "-m", "tokenport")
 
@@ -44,6 +45,16 @@ class Gateway(Client):
 
         wait_until(is_up, 600)
 
+    def wait_for_state(self, name, state, reason=""):
+        def has_state():
+            replica = self.replicas("smol")[name]
+            return replica["state"] == state and reason in (replica["reason"] or "")
+
+        try:
+            wait_until(has_state)
+        except AssertionError:
+            raise AssertionError(f"{self.replicas('smol')[name]}\n{self.log[-3000:]}") from None
+
     def workers(self):
         children = psutil.Process(self.process.pid).children()
         return [child for child in children if "tokenport_adapters.local.worker" in child.cmdline()]
@@ -72,6 +83,23 @@ def serving(*arguments, config=None, command=TOKENPORT, until="/ready", env=None
                 process.kill()
 
 
+@contextmanager
+def attached(*replicas, ready=True, model=None, **settings):
+    """A gateway that serves SmolLM2 as `smol` from these replicas."""
+    entry = {"source": str(hub_model(SMOL)), "replicas": list(replicas), **(model or {})}
+    with serving(config={"models": {"smol": entry}, **settings}) as gateway:
+        for name in gateway.replicas("smol") if ready else ():
+            gateway.wait_for_state(name, "ready")
+        yield gateway
+
+
 def run_cli(*arguments, **options):
     command = [*TOKENPORT, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

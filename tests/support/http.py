@@ -32,7 +32,7 @@ class Client:
 
     def post(self, path, **fields):
         response = self.send(path, **fields)
-        assert response.status_code == 200, response.text
+        _expect_success(response)
         return json.loads(response.text, parse_constant=_not_json)
 
     def complete(self, prompt, **fields):
@@ -54,7 +54,7 @@ class Client:
 
     def stream(self, path, **fields):
         with self.open_stream(path, **fields) as response:
-            assert response.status_code == 200, response.read()
+            _expect_success(response)
             *chunks, last = events(response)
         assert last == "[DONE]", last
         return chunks
@@ -62,6 +62,17 @@ class Client:
     def replicas(self, model):
         card = self.http.get(f"/v1/models/{model}").json()
         return {replica["name"]: replica for replica in card["replicas"]}
+
+
+class Unsuccessful(AssertionError):
+    def __init__(self, response):
+        super().__init__(f"{response.status_code}: {response.read().decode()}")
+        self.status, self.error = response.status_code, response.json()["error"]
+
+
+def _expect_success(response):
+    if response.status_code != 200:
+        raise Unsuccessful(response)
 
 
 def events(response):

@@ -24,6 +24,7 @@ from tokenport_adapters.registry import Adapter
 class Options(BaseModel):
     lacks: list[str] = []
     context_length: int = 256
+    local: bool = False
     vocab_size: int = 49152
 
 
@@ -36,19 +37,21 @@ def entry(token, top):
 class ScriptedEngine:
     """Counts up from id 1000, unless a test sets `script` to a generator of its own."""
 
-    local = False
-
     def __init__(self, spec):
         options = Options(**spec.options)
-        capabilities = CAPABILITIES - set(options.lacks)
-        self.info = EngineInfo(options.context_length, options.vocab_size, "none", capabilities)
+        self.local = options.local
+        self.capabilities = CAPABILITIES - set(options.lacks)
+        self.info = EngineInfo(options.context_length, options.vocab_size, "none")
         self.reset()
 
     def reset(self):
         self.status, self.jobs, self.open, self.script = Status("ready"), [], 0, self.count_up
 
-    async def start(self):
+    async def start(self, codec):
         pass
+
+    def out_of_range(self, job):
+        return {}
 
     async def close(self):
         pass

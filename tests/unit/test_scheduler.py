@@ -167,6 +167,14 @@ def test_a_forward_pass_that_raises_fails_its_batch_and_nothing_after():
     check(job, driver.run([job])[0])
 
 
+def test_a_job_that_breaks_the_sampler_fails_alone():
+    good = Job([1, 2], 3, sampling=GREEDY, eos_ids=(7,))
+    bad = replace(good, sampling=Sampling(logit_bias=((SIZE, 1.0),)))
+    failed, finished = Driver(ToyRunner()).run([bad, good])
+    assert "IndexError" in failed.failure.message
+    check(good, finished)
+
+
 def test_memory_levels_off_over_a_hundred_thousand_distinct_prompts():
     class Forgetful(ToyRunner):
         def forward(self, feeds):
