@@ -169,6 +169,7 @@ def _check_address(replica: ReplicaConfig, schemes: tuple[str, ...], path: Path)
         is_valid = False
     if not is_valid:
         forms = " or ".join(f"{scheme}://HOST:PORT" for scheme in schemes)
-        raise ConfigError((*path, "url"), f"the {replica.engine} engine needs {forms}.")
+        message = f"the {replica.engine} engine needs {forms}, with a valid port and no password."
+        raise ConfigError((*path, "url"), message)
     if replica.tls and not url.scheme.endswith("s"):
         raise ConfigError((*path, "tls"), f"needs a {url.scheme}s:// url.")

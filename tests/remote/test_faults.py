@@ -144,7 +144,7 @@ def test_a_server_that_does_not_fit_is_kept_out_with_the_reason(stand_in_url):
         replicas = {
             "vocabulary is not the tokenizer's": {"url": other_vocabulary},
             "no model 'other'": {"url": stand_in_url, "model": "other"},
-            "refused the gateway's key": {"url": proxy.start().url, "api_key": "wrong"},
+            "needs an api_key": {"url": proxy.start().url, "api_key": "wrong"},
             "holds 8192 tokens, but context_length is 9000": {"url": stand_in_url},
         }
         entries = [

@@ -85,6 +85,20 @@ def test_ids_and_logprobs_are_exact_where_a_contract_has_them(gateway, name, fie
     assert_close(choice["logprobs"]["token_logprobs"], expected[-fields["max_tokens"] :])
 
 
+def test_vllms_backend_gets_the_allowed_tokens(gateway):
+    choice = gateway.complete(PROMPT, model="smol@vllm-grpc", allowed_token_ids=[30], max_tokens=2)
+    assert choice["text"] == ".."
+
+
+def test_text_that_ends_inside_a_character_was_cut_off(gateway):
+    fields = {"prompt": "🦀🦀🦀", "max_tokens": 2, "temperature": 0}
+    reply = gateway.post(COMPLETIONS, model="smol@ensemble-grpc", **fields)
+    assert (reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"]) == (
+        "length",
+        2,
+    )
+
+
 def test_scoring_works_over_http_too(gateway):
     (result,) = gateway.score(model="smol@engine-http", prompt=PROMPT)
     assert_close(result["logprobs"][1:], reference(SMOL).scores(result["token_ids"]))
@@ -146,7 +160,9 @@ def test_a_models_error_is_a_502_without_its_words(triton, name):
 def test_a_model_that_is_missing_or_fits_no_contract_is_kept_out(triton):
     missing = {"name": "missing", "engine": "triton", "url": triton.grpc}
     unnamed = {**replica(triton, "old-http"), "options": {}}
-    with attached(missing, unnamed, ready=False) as gateway:
+    misnamed = replica(triton, "engine-grpc", tensors={"input_ids": "tokens"})
+    with attached(missing, unnamed, misnamed, ready=False) as gateway:
+        gateway.wait_for_state("engine-grpc", "down", "no tensor 'tokens'")
         gateway.wait_for_state("missing", "down", "no model 'smol'")
         gateway.wait_for_state("old-http", "down", "fit no known contract")
 

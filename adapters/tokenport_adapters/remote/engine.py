@@ -18,7 +18,7 @@ _POLL_SECONDS = 2.0
 _HEALTH_SECONDS = 10.0
 _ATTACH_SECONDS = 600.0
 _WAIT_AT_START_SECONDS = 15.0
-_WAIT_AFTER_MISMATCH_SECONDS = 30.0
+_WAIT_AFTER_MISMATCH_SECONDS = 10.0
 
 
 class RemoteEngine(ABC):
@@ -138,7 +138,8 @@ class RemoteEngine(ABC):
     def _set_down(self, reason: str, error: Exception) -> None:
         if self.status != (down := Status("down", reason)):
             cause = error.__cause__ or error
-            log.warning("%s is kept out: %s (%r)", self.spec.name, reason, cause)
+            detail = "" if str(cause) == reason else f" ({type(cause).__name__}: {cause})"
+            log.warning("%s is kept out: %s%s", self.spec.name, reason, detail)
         self.status = down
 
 

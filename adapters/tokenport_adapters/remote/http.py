@@ -22,7 +22,9 @@ _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10)
 
 class StatusError(EngineError):
     def __init__(self, status: int) -> None:
-        cause = "refused the gateway's key" if status in (401, 403) else "answered with an error"
+        cause = (
+            "needs an api_key, or another one" if status in (401, 403) else "answered with an error"
+        )
         super().__init__(f"it {cause} (status {status}); the gateway's log has its words")
         self.status = status
 
@@ -89,7 +91,7 @@ class HttpClient:
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise EngineUnavailable("it cannot be reached") from error
         except (aiohttp.ClientError, OSError) as error:
-            raise EngineUnavailable("its connection broke") from error
+            raise EngineUnavailable("its connection broke, or it does not speak HTTP") from error
 
     async def _send(self, path: str, body: object) -> aiohttp.ClientResponse:
         if self._session is None:

@@ -73,7 +73,7 @@ class Pool:
     def _unsupported(self, refused: dict[Replica, dict[str, str]]) -> ApiError:
         # If no one field is lacking everywhere, it is their combination that no replica has.
         names = [set(gaps) for gaps in refused.values()]
-        fields = sorted(set.intersection(*names) or set.union(*names))
+        fields = sorted(set.intersection(*names))[:1] or sorted(set.union(*names))
         what = " with ".join(_SPELLINGS.get(field, field) for field in fields)
         why = "; ".join(
             f"replica '{replica.name}' ({replica.config.engine}) {', '.join(gaps.values())}"

@@ -114,8 +114,11 @@ class TritonPythonModel:
     def vllm(self, values, _):
         settings = json.loads(values["sampling_parameters"])
         prompt = self.tokenizer.encode(values["text_input"].decode()).ids
-        names = ("temperature", "top_k", "top_p", "repetition_penalty", "seed")
+        names = ("temperature", "top_k", "top_p", "repetition_penalty", "allowed_token_ids", "seed")
         chosen = {name: settings[name] for name in names if name in settings}
+        # Fails on a value that this model would otherwise pass over.
+        others = ("min_p", "min_tokens", "frequency_penalty", "presence_penalty", "logit_bias")
+        assert not any(map(settings.get, others))
         ends = settings.get("stop_token_ids", []) + [END] * (not settings.get("ignore_eos"))
         ids, sent = [], 0
         for token, logits, _ in self.network.generate(prompt, settings["max_tokens"], **chosen):

@@ -76,8 +76,18 @@ def log_softmax(values):
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
-def processed(logits, seen, temperature=1.0, top_k=0, top_p=1.0, repetition_penalty=1.0):
+def processed(
+    logits,
+    seen,
+    temperature=1.0,
+    top_k=0,
+    top_p=1.0,
+    repetition_penalty=1.0,
+    allowed_token_ids=None,
+):
     scores = logits.astype(float)
+    if allowed_token_ids:
+        scores[~np.isin(np.arange(len(scores)), allowed_token_ids)] = -np.inf
     scores[seen] *= np.where(scores[seen] > 0, 1 / repetition_penalty, repetition_penalty)
     order = np.argsort(-scores)
     scores[order[1 if temperature == 0 else top_k or len(order) :]] = -np.inf

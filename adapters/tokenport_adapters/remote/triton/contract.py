@@ -47,7 +47,11 @@ class Contract(ABC):
     def whole_text(self, job: Job, text: str, count: int | None = None) -> Step:
         """For a reply with no finish reason, and perhaps no count: the tokenizer's stands in."""
         count = min(len(self.codec.encode(text)) if count is None else count, job.max_tokens)
-        return Step(text=text, count=count, finish="length" if count == job.max_tokens else "stop")
+        # A model does not choose to end inside a character.
+        was_cut = count == job.max_tokens or text.endswith("\ufffd")
+        if was_cut:
+            return Step(text=text, count=job.max_tokens, finish="length")
+        return Step(text=text, count=count, finish="stop")
 
     def without_prompt(self, job: Job, text: str) -> str:
         """For a model that may repeat the prompt, with or without its control tokens."""

@@ -56,7 +56,8 @@ class TritonEngine(RemoteEngine):
             return await self._transport.config()
         if self._options.load:
             return None
-        raise EngineUnavailable(f"it has no model '{self._model}' that is ready")
+        version = f" in version {self._options.version}" if self._options.version else ""
+        raise EngineUnavailable(f"it has no model '{self._model}' that is ready{version}")
 
     async def attach(self) -> EngineInfo:
         if not await self._transport.is_ready():

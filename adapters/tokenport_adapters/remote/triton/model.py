@@ -28,8 +28,9 @@ class TritonModel:
         self.outputs = _by_usual_name(config.get("output", []), renamed)
         self.decoupled = bool(config.get("model_transaction_policy", {}).get("decoupled"))
         self._batched = int(config.get("max_batch_size", 0)) > 0
-        for usual, own in renamed.items():
-            if usual not in self.inputs and usual not in self.outputs:
+        present = [tensor["name"] for tensor in (*self.inputs.values(), *self.outputs.values())]
+        for own in renamed.values():
+            if own not in present:
                 raise LoadError(f"its config has no tensor '{own}', which the tensors option names")
 
     def is_text(self, tensor: Mapping[str, Any]) -> bool:

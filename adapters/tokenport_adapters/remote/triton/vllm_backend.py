@@ -16,15 +16,13 @@ from tokenport_adapters.remote.vllm import sampling
 _OUTPUTS = ("text_output", "finish_reason", "num_output_tokens")
 _FINISH: dict[str, FinishReason | None] = {"None": None, "stop": "stop", "length": "length"}
 _MAX_LOGPROBS = 20
+# JSON would hand it the ids of logit_bias as strings, and it is not known to convert them.
+_SAMPLING = sampling.SAMPLING_CAPABILITIES - {"logit_bias"}
 
 
 class VllmBackend(Contract):
     title = "vLLM backend"
-    most = (
-        sampling.SAMPLING_CAPABILITIES
-        | sampling.ID_CAPABILITIES
-        | sampling.logprob_capabilities("raw")
-    )
+    most = _SAMPLING | sampling.ID_CAPABILITIES | sampling.logprob_capabilities("raw")
     takes_text = True
     _mode: sampling.ServerMode = "raw"
 
@@ -37,7 +35,7 @@ class VllmBackend(Contract):
         return "return_logprobs" in self.model.inputs
 
     async def probe(self) -> None:
-        self.capabilities = sampling.SAMPLING_CAPABILITIES
+        self.capabilities = _SAMPLING
         if self._gives_ids:
             self._mode = await sampling.probe_mode(self.codec, self._first_alternatives)
             self.capabilities |= sampling.ID_CAPABILITIES | sampling.logprob_capabilities(

@@ -160,7 +160,10 @@ class VllmEngine(RemoteEngine):
 
     async def _detokenize(self, ids: list[int]) -> str:
         body = {"model": self._model, "tokens": ids}
-        return str((await self._http.call("/detokenize", dict[str, Any], body)).get("prompt"))
+        reply = await self._http.call("/detokenize", dict[str, Any], body)
+        if "prompt" not in reply:
+            raise LoadError("it does not answer as vLLM does; check the replica's engine")
+        return str(reply["prompt"])
 
 
 def _step(choices: list[_Choice], count: int | None) -> Step:
