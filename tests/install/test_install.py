@@ -69,5 +69,6 @@ def test_the_wheel_names_a_missing_extra_and_then_serves_a_gguf_file_without_tor
 
 
 def test_an_install_from_a_git_url_serves_a_transformers_model(repository, environment):
-    install(environment, f"tokenport[transformers] @ git+{repository.as_uri()}")
+    # An older pip wants a host in the URL.
+    install(environment, f"tokenport[transformers] @ git+file://localhost{repository}")
     check_main_job(environment, hub_model(SMOL))
