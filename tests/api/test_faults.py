@@ -1,6 +1,4 @@
 import asyncio
-import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -88,10 +86,7 @@ def test_time_in_the_queue_does_not_count_against_a_deadline():
 )
 def test_the_engine_is_let_go_when_the_client_leaves(scripted, path, fields, progress):
     scripted.engine.script = playing(*progress, FOREVER)
-    body = json.dumps(fields)
-    with socket.create_connection(("127.0.0.1", scripted.http.base_url.port)) as connection:
-        head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(body)}\r\n\r\n"
-        connection.sendall((head + body).encode())
+    with scripted.abandon(path, **fields):
         wait_until(lambda: scripted.engine.open)
     scripted.wait_until_idle()
 

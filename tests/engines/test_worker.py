@@ -1,7 +1,5 @@
 """The worker process behind a real gateway."""
 
-import json
-import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -52,12 +50,7 @@ def test_the_same_seed_gives_the_same_tokens_on_both_engines(
 )
 def test_the_worker_stops_when_the_client_leaves(local, fields):
     """Each of these would keep it busy for far longer than `wait_until` waits."""
-    body = json.dumps(fields)
-    with socket.create_connection(("127.0.0.1", local.http.base_url.port)) as connection:
-        head = (
-            f"POST {COMPLETIONS} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(body)}\r\n\r\n"
-        )
-        connection.sendall((head + body).encode())
+    with local.abandon(COMPLETIONS, **fields):
         wait_until(lambda: not is_idle(local.workers()))
     wait_until(lambda: is_idle(local.workers()))
     assert local.complete("1 2 3 4", max_tokens=2, temperature=0)["text"] == " 5"

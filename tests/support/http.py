@@ -1,7 +1,9 @@
 """A thin client that keeps replies as plain JSON."""
 
 import json
+import socket
 import time
+from contextlib import contextmanager
 
 import httpx
 
@@ -51,6 +53,15 @@ class Client:
 
     def open_stream(self, path, **fields):
         return self.http.stream("POST", path, json={"model": self.model, "stream": True, **fields})
+
+    @contextmanager
+    def abandon(self, path, **fields):
+        """Sends a request, reads nothing of the reply, and hangs up at the end of the block."""
+        body = json.dumps(fields)
+        head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(body)}\r\n\r\n"
+        with socket.create_connection(("127.0.0.1", self.http.base_url.port)) as connection:
+            connection.sendall((head + body).encode())
+            yield
 
     def stream(self, path, **fields):
         with self.open_stream(path, **fields) as response:

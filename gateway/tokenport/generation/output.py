@@ -75,7 +75,7 @@ class OutputReader:
         self._count += 1
         ends = self._job.ends_at(token)
         silent = token in self._hidden or (ends and not self._shows_end)
-        text, offset = self._decoder.feed_bytes(b"" if silent else self._piece(token))
+        text, offset = self._decoder.feed(b"" if silent else self._piece(token))
         delta.ids.append(token)
         delta.offsets.append(offset)
         if ends:

@@ -1,4 +1,4 @@
-"""Turns ids into text, one at a time."""
+"""Turns tokens into text, one at a time."""
 
 import codecs
 from collections.abc import Sequence
@@ -12,17 +12,13 @@ class TextDecoder:
     """Gives out whole characters only. Bytes that can never form one become U+FFFD."""
 
     def __init__(self, vocabulary: Vocabulary, after: Sequence[int] = (), offset: int = 0) -> None:
-        self._piece = vocabulary.piece
         self._utf8 = _Utf8("replace")
         self._length = offset
         # The ids before may end inside a character, which has at most three bytes left over.
-        self._utf8.decode(b"".join(map(self._piece, after[-3:])))
+        self._utf8.decode(b"".join(map(vocabulary.piece, after[-3:])))
 
-    def feed(self, token: int) -> tuple[str, int]:
-        """The text that the token completes, and the token's offset in the whole text."""
-        return self.feed_bytes(self._piece(token))
-
-    def feed_bytes(self, piece: bytes) -> tuple[str, int]:
+    def feed(self, piece: bytes) -> tuple[str, int]:
+        """The text that a token's bytes complete, and the token's offset in the whole text."""
         broken = self.flush() if piece and not is_continuation_byte(piece[0]) else ""
         offset, text = self._length, self._utf8.decode(piece)
         self._length += len(text)

@@ -69,7 +69,7 @@ class Tokenizer(ABC):
         decoder, pieces = TextDecoder(self.vocabulary), list(map(self.vocabulary.piece, ids))
         if pieces and self.adds_space:
             pieces[0] = pieces[0].removeprefix(b" ")
-        parts = [decoder.feed_bytes(piece) for piece in pieces]
+        parts = [decoder.feed(piece) for piece in pieces]
         text = "".join(text for text, _ in parts) + (decoder.flush() if final else "")
         return text, [offset for _, offset in parts]
 
