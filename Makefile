@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 ENGINE := $(if $(shell echo '$(MODEL)' | grep -iE '[.-]gguf$$'),llamacpp,transformers)
 
-.PHONY: serve test lint quick generated
+.PHONY: serve test lint quick generated soak
 
 serve: $(VENV)/.$(ENGINE)
 	$(BIN)/tokenport serve '$(MODEL)' $(ARGS)
@@ -28,6 +28,9 @@ generated: $(VENV)/.dev
 	$(BIN)/python -m tokenport.api.openapi > openapi/openapi.json
 	$(BIN)/python -m tokenport.api.field_table > docs/fields.md
 
+soak: $(VENV)/.dev
+	$(BIN)/python -m tests.benchmarks.soak $(ARGS)
+
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
@@ -39,6 +42,6 @@ $(VENV)/.transformers $(VENV)/.llamacpp: $(VENV)/.%: $(VENV)/.created pyproject.
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.created pyproject.toml constraints.txt
-	$(INSTALL) --editable '.[transformers,triton]' --group dev
+	$(INSTALL) --editable '.[transformers,triton,redis]' --group dev
 	$(INSTALL) --editable '.[llamacpp]' || echo 'llama.cpp could not be built: its tests will be skipped.'
 	touch $@

@@ -6,9 +6,13 @@ _NEUTRAL = Sampling()
 # Every engine takes a temperature, so it is no capability.
 _SAMPLING = tuple(name for name in Sampling.__struct_fields__ if name != "temperature")
 
+RESUMING = frozenset({"resume", "resume+penalty"})
+"""Going on after `Job.output`; and doing so under a penalty that tells output from prompt."""
+
 CAPABILITIES = frozenset(
     {
         *_SAMPLING,
+        *RESUMING,
         "seed",
         "ignore_eos",
         "stop_token_ids",
@@ -27,7 +31,7 @@ CAPABILITIES = frozenset(
 
 def needs(job: Job) -> set[str]:
     """The capabilities without which the job's answer would be wrong. Neutral values need none."""
-    scoring = job.scoring
+    scoring, sampling = job.scoring, job.sampling
     wanted = {
         "seed": job.seeded,
         "ignore_eos": job.ignore_eos,
@@ -40,8 +44,10 @@ def needs(job: Job) -> set[str]:
         "prompt_logprobs": scoring and scoring.start < len(job.prompt),
         "prompt_logprobs+temperature": scoring and scoring.temperature != 1,
         "next": scoring and scoring.next,
+        "resume": job.output,
+        "resume+penalty": job.output and (sampling.frequency_penalty or sampling.presence_penalty),
     }
-    return changed_fields(job.sampling) | {name for name, needed in wanted.items() if needed}
+    return changed_fields(sampling) | {name for name, needed in wanted.items() if needed}
 
 
 def changed_fields(sampling: Sampling) -> set[str]:

@@ -13,5 +13,9 @@ class EngineUnavailable(EngineError):
     """The engine went away. Another replica, or a later try, may succeed."""
 
 
+class JobNotStarted(EngineUnavailable):
+    """The engine never took the job, which therefore cannot be what harmed it."""
+
+
 class JobRefused(EngineError):
     """The job itself cannot be completed, on this engine or any other."""

@@ -1,6 +1,7 @@
 """What passes between the gateway and an engine: token ids and numbers, never text."""
 
 from collections.abc import AsyncGenerator, Sequence
+from contextvars import ContextVar
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -10,6 +11,9 @@ FinishReason = Literal["stop", "length"]
 State = Literal["loading", "ready", "draining", "down"]
 Alternatives = list[tuple[int, float]]
 """Token ids with their logprobs, most likely first."""
+
+trace_headers: ContextVar[tuple[tuple[str, str], ...]] = ContextVar("trace_headers", default=())
+"""The current request's `x-request-id` and trace context, for an engine to send to its server."""
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -102,8 +106,8 @@ class Step(Struct, frozen=True, omit_defaults=True, gc=False):
     finish: FinishReason | None = None
     queued: bool = False
     """The sequence waits inside the engine. Deadlines rest until its next step."""
-    cached: int = 0
-    """Tokens that were found in the prefix cache."""
+    cached: int | None = None
+    """Tokens that were found in the prefix cache. Only a job's first report counts."""
     text: str = ""
     """In place of ids, from an engine that has none: the text of `count` tokens."""
     count: int = 0
@@ -120,6 +124,8 @@ class EngineInfo(Struct, frozen=True):
     """Some ids with their bytes, so that the gateway can notice another vocabulary."""
     vocabulary_file: str | None = None
     """A GGUF file that can stand in when the model has no tokenizer files."""
+    max_concurrency: int | None = None
+    """The most sequences that it should be given at once, unless the config says otherwise."""
 
 
 class Status(Struct, frozen=True):

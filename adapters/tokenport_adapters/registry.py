@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from typing import Any
+from urllib.parse import SplitResult, urlsplit
 
 from msgspec import Struct
 from pydantic import BaseModel
@@ -39,12 +40,23 @@ class ReplicaSpec(Struct, frozen=True):
     revision: str | None = None
     context_length: int | None = None
     url: str | None = None
+    address: str | None = None
+    """The IP address to connect to, where the url's host has several."""
     model: str | None = None
     """The model's name on the server, if the config gives one."""
     public_name: str = ""
     """The model's name in the gateway."""
     api_key: str | None = None
     tls: Tls = Tls()
+
+    @property
+    def target(self) -> SplitResult:
+        """The url, with the address in place of its host."""
+        url = urlsplit(self.url or "")
+        if not self.address:
+            return url
+        host = f"[{self.address}]" if ":" in self.address else self.address
+        return url._replace(netloc=f"{host}:{url.port}" if url.port else host)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,11 +1,14 @@
 """The settings. `config_file` reads them from YAML."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
     Field,
+    NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     StringConstraints,
@@ -15,7 +18,7 @@ from pydantic import (
 
 from tokenport.sampling import SamplingFields, TokenIds
 from tokenport.validation import Fields, Path, Problem, first_problem, suggestion
-from tokenport_adapters.capabilities import CAPABILITIES
+from tokenport_adapters.capabilities import CAPABILITIES, RESUMING
 from tokenport_adapters.registry import default_engine, engine_names, find_adapter
 
 _Text = Annotated[str, StringConstraints(min_length=1)]
@@ -28,12 +31,28 @@ def _check_label(label: str) -> str:
 
 
 def _check_key(key: str) -> str:
-    if not (key.isascii() and key.isprintable()):
-        raise ValueError("goes in a header, and so must be printable ASCII without a line break")
+    if not (key.isascii() and key.isprintable()) or key != key.strip():
+        raise ValueError(
+            "goes in a header, and so must be printable ASCII, with no line break, "
+            "and no space at either end"
+        )
     return key
 
 
+def _check_origin(origin: str) -> str:
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\sA-Z*]+", origin):
+        raise ValueError("should be '*', or such as https://example.com: lower case, with no path")
+    return origin
+
+
+def _check_store(url: str) -> str:
+    if not url.startswith(("redis://", "rediss://", "unix://")):
+        raise ValueError("should begin with redis://, rediss:// or unix://, for Valkey too")
+    return url
+
+
 _Label = Annotated[_Text, AfterValidator(_check_label)]
+_Secret = Annotated[_Text, AfterValidator(_check_key)]
 
 
 class Limits(Fields):
@@ -46,6 +65,8 @@ class Limits(Fields):
     max_logprob_entries: PositiveInt = 4_000_000
     first_token_timeout: PositiveFloat = 600.0
     next_token_timeout: PositiveFloat = 300.0
+    max_failovers: NonNegativeInt = 3
+    stalled_client_timeout: PositiveFloat = 60.0
 
 
 class TlsConfig(Fields):
@@ -66,11 +87,14 @@ class ReplicaConfig(Fields):
     source: _Text | None = None
     url: _Text | None = None
     model: _Text | None = None
-    api_key: Annotated[_Text, AfterValidator(_check_key)] | None = Field(None, repr=False)
+    api_key: _Secret | None = Field(None, repr=False)
     tls: TlsConfig | None = None
     options: dict[str, Any] = Field(default={})
     tags: list[_Label] = Field(default=[])
     approximate: list[str] = Field(default=[])
+    weight: PositiveFloat = 1.0
+    max_concurrency: PositiveInt | None = None
+    discover: Literal["dns"] | None = None
 
 
 class ModelConfig(Fields):
@@ -94,10 +118,35 @@ class ModelConfig(Fields):
         return self
 
 
+class KeyConfig(Fields):
+    name: _Text
+    key: _Secret = Field(repr=False)
+    models: Annotated[list[_Text], Field(min_length=1)] | None = None
+    requests_per_minute: PositiveInt | None = None
+    tokens_per_minute: PositiveInt | None = None
+    max_concurrency: PositiveInt | None = None
+
+
+class SharedLimitsConfig(Fields):
+    url: Annotated[str, AfterValidator(_check_store)] = Field(repr=False)
+    prefix: _Text = "tokenport"
+    when_down: Literal["local", "refuse"] = "local"
+
+
+class ShutdownConfig(Fields):
+    delay: NonNegativeFloat = 0.0
+    grace: NonNegativeFloat = 30.0
+
+
 class Config(Fields):
     models: dict[_Text, ModelConfig] = Field(min_length=1)
     limits: Limits = Field(default_factory=Limits)
     unknown_fields: Literal["refuse", "ignore"] = "refuse"
+    api_keys: list[KeyConfig] = Field(default=[])
+    admin_key: _Secret | None = Field(None, repr=False)
+    shared_limits: SharedLimitsConfig | None = None
+    cors_origins: list[Annotated[str, AfterValidator(_check_origin)]] = Field(default=[])
+    shutdown: ShutdownConfig = Field(default_factory=ShutdownConfig)
 
 
 class ConfigError(Exception):
@@ -128,7 +177,25 @@ def parse_config(data: Any) -> Config:
                 message = f"two replicas are named '{replica.name}'; give each its own name."
                 raise ConfigError((*path, "name"), message)
             _check_replica(replica, path)
+    _check_keys(config)
     return config
+
+
+def _check_keys(config: Config) -> None:
+    names, owners = set(), {config.admin_key: "admin_key"}
+    for index, entry in enumerate(config.api_keys):
+        path = ("api_keys", index)
+        if entry.name in names:
+            message = f"two keys are named '{entry.name}'; give each its own name."
+            raise ConfigError((*path, "name"), message)
+        if entry.key in owners:
+            raise ConfigError((*path, "key"), f"is the same as {owners[entry.key]}.")
+        names.add(entry.name)
+        owners[entry.key] = f"the key of '{entry.name}'"
+        for at, model in enumerate(entry.models or ()):
+            if model not in config.models:
+                message = f"no model is named '{model}'.{suggestion(model, config.models)}"
+                raise ConfigError((*path, "models", at), message)
 
 
 def _check_replica(replica: ReplicaConfig, path: Path) -> None:
@@ -138,8 +205,8 @@ def _check_replica(replica: ReplicaConfig, path: Path) -> None:
     adapter = find_adapter(replica.engine, bool(replica.url))
     _check_address(replica, adapter.url_schemes, path)
     for index, name in enumerate(replica.approximate):
-        if name not in CAPABILITIES:
-            message = f"'{name}' is no capability.{suggestion(name, sorted(CAPABILITIES))}"
+        if name not in (fields := CAPABILITIES - RESUMING):
+            message = f"'{name}' is no capability to approximate.{suggestion(name, sorted(fields))}"
             raise ConfigError((*path, "approximate", index), message)
     try:
         adapter.options.model_validate(replica.options)
@@ -158,7 +225,7 @@ def _check_address(replica: ReplicaConfig, schemes: tuple[str, ...], path: Path)
         if replica.url:
             message = f"the {replica.engine} engine takes no URL. Set engine to the server's kind."
             raise ConfigError((*path, "url"), message)
-        for key in ("model", "api_key", "tls"):
+        for key in ("model", "api_key", "tls", "discover"):
             if getattr(replica, key):
                 raise ConfigError((*path, key), "is only for a replica with a url.")
         return

@@ -12,7 +12,10 @@ from tokenport.config import Config, ConfigError, is_inline_template, parse_conf
 
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
 _TEXT_TAG = "tag:yaml.org,2002:str"
-_TEXT_KEYS = ("name", "source", "tokenizer", "revision", "filename", "model", "api_key")
+_TEXT_KEYS = (
+    *("name", "source", "tokenizer", "revision", "filename", "model"),
+    *("api_key", "key", "admin_key", "prefix"),
+)
 
 
 class ConfigFileError(Exception):

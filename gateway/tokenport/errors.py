@@ -23,6 +23,10 @@ def over_limit(what: str, limit_name: str, limit: int, param: str | None = None)
     return ApiError(message, param, code="limit_exceeded")
 
 
+def shutting_down() -> ApiError:
+    return ApiError("The gateway is stopping.", code="shutting_down", status=503, retry_after=1)
+
+
 def shorten(text: str, length: int = 80) -> str:
     """Keeps an error that quotes the caller's input short."""
     return text if len(text) <= length else text[: length - 3] + "..."

@@ -1,33 +1,11 @@
-import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.http import CHAT, COMPLETIONS, LOGPROBS, events, user, wait_until
-from tests.support.scripted import scripted_gateway
+from tests.support.scripted import END, FOREVER, TOKEN, playing, scripted_gateway
 from tokenport_adapters.errors import EngineError, EngineUnavailable, JobRefused
 from tokenport_adapters.protocol import Step
-
-
-def playing(*items):
-    """A script of steps, errors, pauses in seconds, and conditions to wait for."""
-
-    async def script(job):
-        for item in items:
-            if isinstance(item, Step):
-                yield item
-            elif isinstance(item, Exception):
-                raise item
-            elif callable(item):
-                while not item():
-                    await asyncio.sleep(0.01)
-            else:
-                await asyncio.sleep(item)
-
-    return script
-
-
-TOKEN, END, FOREVER = Step((1000,)), Step(finish="length"), 3600
 
 
 @pytest.mark.parametrize(

@@ -34,9 +34,12 @@ async def never(job):
 
 
 def test_a_request_goes_to_a_replica_that_can_honour_all_of_it(gateway):
-    assert gateway.complete("a", typical_p=0.5)["replica"] == "full"
-    assert gateway.complete("a", typical_p=1, eta_cutoff=0)["replica"] == "plain"
-    assert gateway.score(prompt="a b")[0]["replica"] == "rough"
+    def replicas(**fields):
+        return {gateway.complete("a", **fields)["replica"] for _ in range(6)}
+
+    assert replicas(typical_p=0.5) == {"full"}
+    assert replicas(typical_p=1, eta_cutoff=0) == {"plain", "rough", "full"}
+    assert {gateway.score(prompt="a b")[0]["replica"] for _ in range(6)} == {"rough", "full"}
 
 
 def test_a_field_that_no_replica_has_is_a_400_naming_it_and_the_engines(gateway):
@@ -68,7 +71,8 @@ def test_the_replica_with_fewest_in_flight_is_chosen_within_the_tag(gateway):
     gateway.engines["rough"].script = never
     with gateway.open_stream(COMPLETIONS, model="org/smol@rough", prompt="a"):
         wait_until(lambda: gateway.engines["rough"].open)
-        assert gateway.complete("a", model="org/smol@big")["replica"] == "full"
+        for _ in range(3):
+            assert gateway.complete("a", model="org/smol@big")["replica"] == "full"
     gateway.wait_until_idle()
 
 

@@ -150,3 +150,19 @@ def test_a_prompt_one_token_too_long_is_refused_with_both_numbers(engine):
     assert error["code"] == "context_length_exceeded"
     assert str(length) in error["message"]
     assert str(length + 1) in error["message"]
+
+
+def test_the_metrics_count_what_usage_does_and_the_tokens_found_in_a_cache(engine):
+    names = ["prompt_tokens", "generated_tokens", "prefix_cache_hit_tokens"]
+    fields = {"prompt": [*range(2000, 2300)], "max_tokens": 3, "n": 2}
+    engine.post(COMPLETIONS, **fields)
+    before = [engine.metric(f"{name}_total") for name in names]
+    usage = engine.stream(COMPLETIONS, **fields, stream_options={"include_usage": True})[-1][
+        "usage"
+    ]
+    prompt, generated, hits = (
+        engine.metric(f"{name}_total") - was for name, was in zip(names, before, strict=True)
+    )
+    assert (prompt, generated) == (300, usage["completion_tokens"])
+    # Triton has no way to report them.
+    assert hits == 0 if "triton" in engine.replicas("smol") else 256 <= hits <= 600

@@ -133,10 +133,8 @@ def test_triton_is_told_when_the_client_leaves(gateway, triton, name):
 
 
 def test_parameters_are_passed_and_concurrency_is_limited(triton):
-    entry = replica(
-        triton, "vllm_text-grpc", max_concurrency=2, parameters={"team": "a", "scale": 0.5}
-    )
-    with attached(entry) as gateway:
+    entry = replica(triton, "vllm_text-grpc", parameters={"team": "a", "scale": 0.5})
+    with attached({**entry, "max_concurrency": 2}) as gateway:
         before = len(triton.journal("vllm_text"))
         with gateway.open_stream(
             COMPLETIONS, prompt="1 2 3 4", n=5, max_tokens=8000, temperature=0

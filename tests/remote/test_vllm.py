@@ -6,8 +6,9 @@ import psutil
 import pytest
 from scipy.special import log_softmax
 
+from tests.support.failover import broken_stream, greedy_ids, llamacpp_spare
 from tests.support.gateway import attached, has_ended, run_cli
-from tests.support.http import COMPLETIONS, events, wait_until
+from tests.support.http import ADMIN_KEY, COMPLETIONS, events, wait_until
 from tests.support.parts import SMOL, hub_model
 from tests.support.reference import assert_close, reference, tokenizer
 from tests.support.servers import VLLM_ON_A_CPU, vllm_python
@@ -84,7 +85,7 @@ def test_a_vllm_that_cannot_start_stops_the_gateway_with_the_cause():
     assert "Traceback" not in result.stderr
 
 
-def test_the_gateway_starts_probes_restarts_and_stops_its_own_vllm():
+def test_the_gateway_starts_probes_restarts_and_stops_its_own_vllm_and_a_stream_outlives_it():
     options = {
         "command": str(vllm_python()),
         "env": VLLM_ON_A_CPU,
@@ -92,7 +93,9 @@ def test_the_gateway_starts_probes_restarts_and_stops_its_own_vllm():
         "enforce_eager": True,
     }
     options |= {"max_num_seqs": 4, "logprobs_mode": "processed_logprobs"}
-    with attached({"engine": "vllm", "options": options}, model={"context_length": 256}) as gateway:
+    replicas = [{"engine": "vllm", "options": options}, llamacpp_spare()]
+    with attached(*replicas, model={"context_length": 256}, admin_key=ADMIN_KEY) as gateway:
+        gateway.model = "smol@vllm"
         fields = {"prompt": PROMPT, "temperature": 0.6, "top_k": 3, "max_tokens": 1, "logprobs": 4}
         (top,) = gateway.complete(logprobs_mode="processed", **fields)["logprobs"]["top_logprobs"]
         logits = np.sort(reference(SMOL).logits(tokenizer(SMOL).encode(PROMPT))[-1])[::-1]
@@ -101,9 +104,12 @@ def test_the_gateway_starts_probes_restarts_and_stops_its_own_vllm():
         (result,) = gateway.score(prompt=PROMPT)
         assert_close(result["logprobs"][1:], reference(SMOL).scores(result["token_ids"]))
 
-        (keeper,) = psutil.Process(gateway.process.pid).children()
+        (keeper,) = set(psutil.Process(gateway.process.pid).children()) - set(gateway.workers())
         family = keeper.children(recursive=True)
-        keeper.children()[0].kill()
+        gateway.model = "smol"
+        choice = broken_stream(gateway, keeper.children()[0].kill, temperature=0)
+        assert choice["token_ids"] == greedy_ids()
+        gateway.model = "smol@vllm"
         gateway.wait_for_state("vllm", "down")
         assert gateway.http.get("/ready").status_code == 503
         gateway.wait_for("/ready")

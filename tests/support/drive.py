@@ -54,7 +54,7 @@ class Driver:
             outcome.logprobs += [entry.value for entry in step.logprobs]
             outcome.scores += [entry.value for entry in step.scores]
             outcome.next, outcome.finish = step.next or outcome.next, step.finish
-            outcome.cached += step.cached
+            outcome.cached += step.cached or 0
             outcome.waits += step.queued
             if step.finish:
                 self.finished.append(key)

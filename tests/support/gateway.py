@@ -1,5 +1,6 @@
 """The real `tokenport serve`, in a process of its own."""
 
+import json
 import socket
 import subprocess
 import sys
@@ -29,6 +30,11 @@ def answers(url):
         return False
 
 
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 class Gateway(Client):
     def __init__(self, process, port, log):
         super().__init__(f"http://127.0.0.1:{port}")
@@ -37,6 +43,13 @@ class Gateway(Client):
     @property
     def log(self):
         return self._log.read_text()
+
+    def requests_logged(self):
+        return [json.loads(line) for line in self.log.splitlines() if line.startswith("{")]
+
+    def rewrite_config(self, config):
+        text = config if isinstance(config, str) else yaml.safe_dump(config, sort_keys=False)
+        self._log.with_name("config.yaml").write_text(text)
 
     def wait_for(self, path):
         def is_up():
@@ -66,7 +79,7 @@ def serving(*arguments, config=None, command=TOKENPORT, until="/ready", env=None
     with TemporaryDirectory() as folder:
         if config:
             Path(folder, "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
-            arguments = ("--config", "config.yaml")
+            arguments = ("--config", "config.yaml", *arguments)
         log = Path(folder, "log")
         with log.open("w") as output:
             line = [*command, "serve", *map(str, arguments), "--port", str(port)]
@@ -83,11 +96,17 @@ def serving(*arguments, config=None, command=TOKENPORT, until="/ready", env=None
                 process.kill()
 
 
-@contextmanager
-def attached(*replicas, ready=True, model=None, **settings):
-    """A gateway that serves SmolLM2 as `smol` from these replicas."""
+def smol_config(*replicas, model=None, **settings):
     entry = {"source": str(hub_model(SMOL)), "replicas": list(replicas), **(model or {})}
-    with serving(config={"models": {"smol": entry}, **settings}) as gateway:
+    return {"models": {"smol": entry}, **settings}
+
+
+@contextmanager
+def attached(*replicas, ready=True, **settings):
+    """A gateway that serves SmolLM2 as `smol` from these replicas."""
+    with serving(config=smol_config(*replicas, **settings)) as gateway:
+        if keys := settings.get("api_keys"):
+            gateway.http.headers["authorization"] = f"Bearer {keys[0]['key']}"
         for name in gateway.replicas("smol") if ready else ():
             gateway.wait_for_state(name, "ready")
         yield gateway

@@ -6,8 +6,10 @@ import time
 from contextlib import contextmanager
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 COMPLETIONS, CHAT, LOGPROBS = "/v1/completions", "/v1/chat/completions", "/v1/logprobs"
+ADMIN_KEY = "admin-secret"
 
 
 def wait_until(condition, seconds=60):
@@ -24,10 +26,12 @@ def user(content):
 
 
 class Client:
-    def __init__(self, url, model=None):
+    def __init__(self, url, model=None, key=None):
         self.url, self.model = url, model
         limits = httpx.Limits(max_connections=None)
         self.http = httpx.Client(base_url=url, timeout=300, limits=limits, trust_env=False)
+        if key:
+            self.http.headers["authorization"] = f"Bearer {key}"
 
     def send(self, path, **fields):
         return self.http.post(path, json={"model": self.model, **fields})
@@ -69,6 +73,19 @@ class Client:
             *chunks, last = events(response)
         assert last == "[DONE]", last
         return chunks
+
+    def admin(self, path, key=ADMIN_KEY):
+        return self.http.post(f"/admin/{path}", headers={"authorization": f"Bearer {key}"})
+
+    def samples(self):
+        """What /metrics holds, as Prometheus's own parser reads it."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        """The sum of the series with these labels."""
+        named = [each for each in self.samples() if each.name == f"tokenport_{name}"]
+        return sum(each.value for each in named if labels.items() <= each.labels.items())
 
     def replicas(self, model):
         card = self.http.get(f"/v1/models/{model}").json()

@@ -5,17 +5,17 @@ It is added as a third party's would be, through an entry point.
 
 import asyncio
 import socket
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from itertools import count
 
+import uvloop
 from pydantic import BaseModel
 
 from tests.support.http import Client, wait_until
 from tests.support.parts import SMOL, hub_model
-from tokenport.app import create_server
+from tokenport.api.service import Service
+from tokenport.app import create_server, serve
 from tokenport.config import parse_config
-from tokenport.generation.catalog import Catalog
 from tokenport_adapters.capabilities import CAPABILITIES
 from tokenport_adapters.protocol import EngineInfo, Logprob, Status, Step
 from tokenport_adapters.registry import Adapter
@@ -69,15 +69,34 @@ class ScriptedEngine:
         if scoring := job.scoring:
             scores = tuple(entry(token, scoring.top) for token in job.prompt[scoring.start :])
             yield Step(scores=scores, next=entry(7, scoring.next).top or None)
-        for token in count(1000):
-            if token - 1000 == job.max_tokens:
-                break
+        for token in range(1000 + len(job.output), 1000 + job.max_tokens):
             logprobs = () if job.logprobs is None else (entry(token, job.logprobs),)
             yield Step((token,), logprobs)
         yield Step(finish="length")
 
 
 ADAPTER = Adapter(ScriptedEngine, Options)
+
+
+def playing(*items):
+    """A script of steps, errors, pauses in seconds, and conditions to wait for."""
+
+    async def script(job):
+        for item in items:
+            if isinstance(item, Step):
+                yield item
+            elif isinstance(item, Exception):
+                raise item
+            elif callable(item):
+                while not item():
+                    await asyncio.sleep(0.01)
+            else:
+                await asyncio.sleep(item)
+
+    return script
+
+
+TOKEN, END, FOREVER = Step((1000,)), Step(finish="length"), 3600
 
 
 def register(folder):
@@ -91,36 +110,53 @@ def register(folder):
 
 
 class ScriptedGateway(Client):
-    def __init__(self, url, catalog):
+    def __init__(self, url, service, server):
         super().__init__(url)
-        self.pool = next(iter(catalog.models.values())).pool
-        self.engines = {replica.name: replica.engine for replica in self.pool.replicas}
-        self.engine = self.pool.replicas[0].engine
+        self.service, self.server = service, server
+
+    @property
+    def pool(self):
+        return next(iter(self.service.catalog.models.values())).pool
+
+    @property
+    def engines(self):
+        return {replica.name: replica.engine for replica in self.pool.replicas}
+
+    @property
+    def engine(self):
+        return self.pool.replicas[0].engine
 
     def wait_until_idle(self):
-        wait_until(
-            lambda: not any(each.in_flight or each.engine.open for each in self.pool.replicas)
-        )
-        assert self.pool.queue.waiting == 0
+        replicas = self.pool.replicas
+        wait_until(lambda: not self.pool.users and not any(each.engine.open for each in replicas))
+        assert self.pool.waiting == 0
+        assert {(each.in_flight, each.seated) for each in replicas} == {(0, 0)}
+
+
+def scripted_config(replicas=({},), model=None, **settings):
+    replicas = [{"engine": "scripted", **replica} for replica in replicas]
+    entry = {"source": str(hub_model(SMOL)), "replicas": replicas, **(model or {})}
+    return {"models": {"org/smol": entry}, **settings}
+
+
+def scripted_gateway(*arguments, **settings):
+    """The real server and SmolLM2's real tokenizer, in a thread, in front of scripted engines."""
+    return in_a_thread(parse_config(scripted_config(*arguments, **settings)))
 
 
 @contextmanager
-def scripted_gateway(replicas=({},), model=None, **settings):
-    """The real server and SmolLM2's real tokenizer, in a thread, in front of scripted engines."""
-    replicas = [{"engine": "scripted", **replica} for replica in replicas]
-    entry = {"source": str(hub_model(SMOL)), "replicas": replicas, **(model or {})}
-    catalog = Catalog(parse_config({"models": {"org/smol": entry}, **settings}))
-    asyncio.run(catalog.load())
-    server = create_server(catalog)
+def in_a_thread(config, file=None):
+    service = Service(config, file)
+    server = create_server(service)
     server.capture_signals = nullcontext
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        serving = thread.submit(uvloop.run, serve(service, server, listener, url))
         try:
-            wait_until(lambda: server.started)
-            yield ScriptedGateway(f"http://127.0.0.1:{port}", catalog)
+            wait_until(lambda: serving.done() or (server.started and service.catalog.ready))
+            if not serving.done():
+                yield ScriptedGateway(url, service, server)
         finally:
-            server.should_exit = server.force_exit = True
-            thread.join()
-            asyncio.run(catalog.close())
+            server.stop()
+            server.stop(impatient=True)
+            serving.result()

@@ -10,7 +10,7 @@ import zipfile
 from contextlib import contextmanager, suppress
 from tempfile import TemporaryFile
 
-from tests.support.gateway import answers, free_port
+from tests.support.gateway import answers, free_port, listens
 from tests.support.http import wait_until
 from tests.support.parts import ROOT, SMOL, cached, fetch, hub_model, unavailable
 
@@ -25,7 +25,8 @@ VLLM_ON_A_CPU = {
 
 
 @contextmanager
-def running(command, health_url, variables=None):
+def running(command, health, variables=None):
+    """`health` is a URL that answers once it is up, or a port that it then listens on."""
     with TemporaryFile() as log:
         environment = {**os.environ, **(variables or {})}
         options = {"stdout": log, "stderr": log, "env": environment, "start_new_session": True}
@@ -35,7 +36,7 @@ def running(command, health_url, variables=None):
             if process.poll() is not None:
                 log.seek(0)
                 raise AssertionError(log.read().decode(errors="replace")[-4000:])
-            return answers(health_url)
+            return listens(health) if isinstance(health, int) else answers(health)
 
         try:
             wait_until(is_up, 900)
@@ -87,23 +88,38 @@ def vllm_server():
         hub_model(SMOL),
     ]
     command += ["--dtype", "float32", "--max-model-len", 1024, "--enforce-eager"]
+    command += ["--enable-prompt-tokens-details"]
     url = f"http://127.0.0.1:{port}"
     with running([*command, "--host", "127.0.0.1", "--port", port], f"{url}/health", VLLM_ON_A_CPU):
         yield url
 
 
-@contextmanager
-def llama_server(file, *flags):
+def conda_programs(name, *packages):
+    """The folder of programs in an environment with these packages from conda-forge."""
+
     def install(folder):
         if not (manager := next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)):
-            unavailable("llama-server is installed by micromamba or conda, and neither is here")
-        packages = ["--override-channels", "-c", "conda-forge", "llama.cpp=9222=cpu*"]
-        fetch("llama-server", manager, "create", "-y", "-p", folder / "env", *packages)
+            unavailable(f"{name} is installed by micromamba or conda, and neither is here")
+        channel = ["--override-channels", "-c", "conda-forge"]
+        fetch(name, manager, "create", "-y", "-p", folder / "env", *channel, *packages)
 
-    port, program = (
-        free_port(),
-        cached("llama-server-9222", install) / "env" / "bin" / "llama-server",
-    )
+    return cached(name, install) / "env" / "bin"
+
+
+@contextmanager
+def valkey(port):
+    program = conda_programs("valkey-9", "valkey-server=9") / "valkey-server"
+    with running([program, "--bind", "127.0.0.1", "--port", port, "--save", ""], port) as process:
+        yield process
+
+
+def llama_server_program():
+    return conda_programs("llama-server-9222", "llama.cpp=9222=cpu*") / "llama-server"
+
+
+@contextmanager
+def llama_server(file, *flags):
+    port, program = free_port(), llama_server_program()
     command = [program, "--model", file, "--host", "127.0.0.1", "--port", port, *flags]
     with running(command, f"http://127.0.0.1:{port}/health"):
         yield f"http://127.0.0.1:{port}"

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import suppress
 
 from tokenport_adapters.capabilities import CAPABILITIES
-from tokenport_adapters.errors import EngineUnavailable, LoadError
+from tokenport_adapters.errors import JobNotStarted, LoadError
 from tokenport_adapters.local.connection import WorkerConnection
 from tokenport_adapters.local.messages import Load
 from tokenport_adapters.local.options import LocalOptions
@@ -48,7 +48,7 @@ class LocalEngine:
 
     def generate(self, job: Job) -> AsyncGenerator[Step, None]:
         if self._worker is None or self.status.state != "ready":
-            raise EngineUnavailable("its worker process is not running")
+            raise JobNotStarted("its worker process is not running")
         return self._worker.generate(job)
 
     async def _start_worker(self) -> WorkerConnection:

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from hashlib import blake2b
 
-from tokenport_adapters.errors import EngineError, EngineUnavailable, LoadError
+from tokenport_adapters.errors import EngineError, LoadError
 from tokenport_adapters.protocol import Codec, EngineInfo, Job, Status, Step
 from tokenport_adapters.registry import ReplicaSpec
 from tokenport_adapters.remote.progress import Progress
@@ -15,6 +15,7 @@ from tokenport_adapters.remote.progress import Progress
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 2.0
+_LEAST_PAUSE_SECONDS = 0.1
 _HEALTH_SECONDS = 10.0
 _ATTACH_SECONDS = 600.0
 _WAIT_AT_START_SECONDS = 15.0
@@ -29,8 +30,6 @@ class RemoteEngine(ABC):
         self.spec, self.capabilities = spec, capabilities
         self.status = Status("down", "it has not been reached yet")
         self.info: EngineInfo | None = None
-        self.slots: asyncio.Semaphore | None = None
-        """Set where the server must not be given more than so many sequences at once."""
         self._identity: object = None
         self._watcher: asyncio.Task[None] | None = None
         self._checked, self._doubted = asyncio.Event(), asyncio.Event()
@@ -74,11 +73,7 @@ class RemoteEngine(ABC):
 
     async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
         assert self.info
-        progress, slots = Progress(job, self.info.vocab_size), self.slots
-        if slots:
-            if slots.locked():
-                yield Step(queued=True)
-            await slots.acquire()
+        progress = Progress(job, self.info.vocab_size)
         try:
             yield Step()
             if progress.unscored:
@@ -92,16 +87,14 @@ class RemoteEngine(ABC):
                         if checked.finish:
                             return
             yield Step(finish="length")
-        except EngineUnavailable:
+        except EngineError:
             self._doubted.set()
             raise
-        finally:
-            if slots:
-                slots.release()
 
     async def _watch(self) -> None:
         while True:
             pause = _POLL_SECONDS
+            self._doubted.clear()
             try:
                 await self.check()
             except LoadError as error:
@@ -114,7 +107,7 @@ class RemoteEngine(ABC):
                 )
                 self._set_down(str(error) if known else unknown, error)
             self._checked.set()
-            self._doubted.clear()
+            await asyncio.sleep(_LEAST_PAUSE_SECONDS)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._doubted.wait(), pause)
 

@@ -5,11 +5,13 @@ import ssl
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
 
-from tokenport_adapters.errors import EngineError, EngineUnavailable, LoadError
+from tokenport_adapters.errors import EngineError, EngineUnavailable, JobNotStarted, LoadError
+from tokenport_adapters.protocol import trace_headers
 from tokenport_adapters.registry import ReplicaSpec, Tls
 
 log = logging.getLogger(__name__)
@@ -33,9 +35,14 @@ class HttpClient:
     def __init__(self, spec: ReplicaSpec) -> None:
         assert spec.url
         self._name, self._key = spec.name, spec.api_key
-        self._base = spec.url.rstrip("/").removesuffix("/v1")
+        self._base = spec.target.geturl().rstrip("/").removesuffix("/v1")
         self._tls = _tls_context(spec.tls) if spec.url.startswith("https") else True
         self._headers = {"content-type": "application/json"}
+        self._tls_name: str | None = None
+        if spec.address:
+            named = urlsplit(spec.url)
+            self._headers["host"] = named.netloc
+            self._tls_name = named.hostname if named.scheme == "https" else None
         if spec.api_key:
             self._headers["authorization"] = f"Bearer {spec.api_key}"
         self._last_logged = ("", "")
@@ -83,13 +90,14 @@ class HttpClient:
                 if response.status != 200:
                     self._log(f"status {response.status}", await response.content.read(1000))
                     if response.status in (429, 502, 503, 504):
-                        raise EngineUnavailable(f"it is not ready (status {response.status})")
+                        kind = JobNotStarted if response.status == 429 else EngineUnavailable
+                        raise kind(f"it is not ready (status {response.status})")
                     raise StatusError(response.status)
                 yield response
         except aiohttp.ClientSSLError as error:
-            raise EngineUnavailable("the TLS handshake with it failed") from error
+            raise JobNotStarted("the TLS handshake with it failed") from error
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            raise EngineUnavailable("it cannot be reached") from error
+            raise JobNotStarted("it cannot be reached") from error
         except (aiohttp.ClientError, OSError) as error:
             raise EngineUnavailable("its connection broke, or it does not speak HTTP") from error
 
@@ -102,11 +110,18 @@ class HttpClient:
             )
         method, data = ("GET", None) if body is None else ("POST", _encode(body))
         request: dict[str, Any] = {"data": data, "allow_redirects": False}
+        request |= {"headers": trace_headers.get(), "server_hostname": self._tls_name}
         try:
             return await self._session.request(method, self._base + path, **request)
-        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+        except aiohttp.ClientConnectorError:
+            raise
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError) as error:
             # A server may close an idle connection just as it is used again.
-            return await self._session.request(method, self._base + path, **request)
+            try:
+                return await self._session.request(method, self._base + path, **request)
+            except aiohttp.ClientConnectorError:
+                # It had the request when it went away.
+                raise error from None
 
     def _log(self, what: str, data: bytes) -> None:
         words = data[:1000].decode(errors="replace").replace(self._key or "\0", "***")

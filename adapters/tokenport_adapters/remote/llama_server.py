@@ -5,7 +5,6 @@ logprobs but has all ids. So this asks for a few tokens at a time, unstreamed, w
 cache makes cheap, and asks again for any logprob that is missing.
 """
 
-import asyncio
 import json
 import math
 from collections.abc import AsyncGenerator
@@ -26,7 +25,7 @@ CAPABILITIES = frozenset(
     {
         *("bad_words", "min_tokens", "logit_bias", "repetition_penalty"),
         *("min_p", "top_k", "top_p", "typical_p", "seed", "ignore_eos", "stop_token_ids"),
-        *("return_token_ids", "logprobs", "top_logprobs", "prompt_logprobs", "next"),
+        *("return_token_ids", "logprobs", "top_logprobs", "prompt_logprobs", "next", "resume"),
     }
 )
 # Every setting that the server's own flags could otherwise change.
@@ -38,7 +37,7 @@ _NEUTRAL = {
     **{"stop": [], "ignore_eos": False, "grammar": "", "logit_bias": []},
     **{"post_sampling_probs": False, "backend_sampling": False, "n_cache_reuse": 0},
     **{"stream": False, "cache_prompt": True, "return_tokens": True},
-    "response_fields": ["tokens", "completion_probabilities"],
+    "response_fields": ["tokens", "completion_probabilities", "timings"],
     # A parser that matches nothing. The usual one answers 500 to output that is not UTF-8.
     "chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}),
 }
@@ -65,8 +64,13 @@ class _Position(_Candidate):
         return [(each.id, _exact(each.logprob)) for each in self.top_logprobs]
 
 
+class _Timings(Struct, frozen=True):
+    cache_n: int | None = None
+
+
 class _Completion(Struct):
     tokens: list[int]
+    timings: _Timings = _Timings()
     completion_probabilities: list[_Position] = []
 
 
@@ -104,10 +108,13 @@ class LlamaServerEngine(RemoteEngine):
         await vocabulary.check_pieces(self._detokenize, self.codec)
         ids = range(self.codec.vocab_size)
         self._plain_token = next(token for token in ids if self.codec.piece(token).isalpha())
-        # One sequence a slot, or they would push each other's prompts out between calls.
-        self.slots = asyncio.Semaphore(properties.total_slots)
-        context_length = properties.default_generation_settings.n_ctx
-        return EngineInfo(context_length, size or self.codec.vocab_size, "unknown")
+        return EngineInfo(
+            properties.default_generation_settings.n_ctx,
+            size or self.codec.vocab_size,
+            "unknown",
+            # One sequence a slot, or they would push each other's prompts out between calls.
+            max_concurrency=properties.total_slots,
+        )
 
     def out_of_range(self, job: Job) -> dict[str, str]:
         is_full = self.info and len(job.prompt) >= self.info.context_length
@@ -120,6 +127,7 @@ class LlamaServerEngine(RemoteEngine):
         reply = await self._complete(
             context, **self._sampling(job), n_probs=0 if top is None else top or 1
         )
+        yield Step(cached=reply.timings.cache_n)
         if top is None:
             yield Step(tuple(reply.tokens))
         elif [position.id for position in reply.completion_probabilities] == reply.tokens:

@@ -53,7 +53,8 @@ class Progress:
             ends = job.ends_at(token)
             if ends or len(self._output) >= job.max_tokens:
                 finish: FinishReason = "stop" if ends else "length"
-                return Step(step.ids[:count], step.logprobs[:count], finish=finish)
+                ids, logprobs = step.ids[:count], step.logprobs[:count]
+                return replace(step, ids=ids, logprobs=logprobs, finish=finish)
         return step
 
 

@@ -18,10 +18,10 @@ from tokenport.generation.prompts import text_prompt
 
 async def chat(exchange: Exchange, request: ChatRequest) -> None:
     """Write the next message of a conversation."""
-    target = exchange.catalog.find_loaded(request.model)
+    target = exchange.hold(request.model)
     plan = await exchange.prepare(target, lambda: _plan(target.model, request), request.candidates)
-    with exchange.admit(target, plan.jobs) as lease:
-        await ChatResponder(target, request, plan, lease).send(exchange)
+    lease = await exchange.admit(target, plan.jobs)
+    await ChatResponder(target, request, plan, lease).send(exchange)
 
 
 def _plan(model: Model, request: ChatRequest) -> Plan:

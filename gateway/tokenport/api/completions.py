@@ -21,10 +21,10 @@ _USUAL_MAX_TOKENS = 16
 
 async def complete(exchange: Exchange, request: CompletionRequest) -> None:
     """Continue a prompt, or each of a list of prompts."""
-    target = exchange.catalog.find_loaded(request.model)
+    target = exchange.hold(request.model)
     plan = await exchange.prepare(target, lambda: _plan(target.model, request), request.candidates)
-    with exchange.admit(target, plan.jobs) as lease:
-        await CompletionResponder(target, request, plan, lease).send(exchange)
+    lease = await exchange.admit(target, plan.jobs)
+    await CompletionResponder(target, request, plan, lease).send(exchange)
 
 
 def _plan(model: Model, request: CompletionRequest) -> Plan:

@@ -1,17 +1,17 @@
-"""Runs a route's handler: reads its body, ends it if the client leaves, and reports its errors."""
+"""Runs a route's handler: checks the key, reads the body, cancels, and reports errors."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from tokenport.api.exchange import Exchange
-from tokenport.errors import ApiError, shorten
-from tokenport.generation.catalog import Catalog
+from tokenport.api.service import Service
+from tokenport.errors import ApiError, shorten, shutting_down
 from tokenport.validation import Fields, suggestion
 
 log = logging.getLogger(__name__)
@@ -25,70 +25,91 @@ class Operation:
     reply: type
     body: type[Fields] | None = None
     examples: dict[str, dict[str, Any]] = field(default_factory=dict)
+    access: Literal["open", "key", "admin"] = "key"
+    """An open route is a probe: it is not logged or counted, and answers until the very end."""
 
     @property
     def method(self) -> str:
-        return "POST" if self.body else "GET"
+        return "POST" if self.body or self.access == "admin" else "GET"
+
+    @property
+    def route(self) -> str:
+        return self.path.replace(":path", "")
 
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
-    catalog: Catalog
+    service: Service
     operation: Operation
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(self.catalog, scope, receive, send)
+        exchange = Exchange(self.service, self.operation.route, scope, receive, send)
         try:
-            self._check_method(exchange)
-            if self.operation.body is None:
-                await self.operation.handler(exchange)
-            else:
-                body = await exchange.body(self.operation.body)
-                await _while_connected(self.operation.handler(exchange, body), receive)
+            await self._run(exchange, receive)
         except ClientDisconnect:
             pass
         except ApiError as error:
-            if error.code in ("engine_error", "engine_timeout"):
-                log.warning("request %s: %s", exchange.request_id, error.message)
             await exchange.fail(error)
         except Exception:
             log.exception("request %s failed", exchange.request_id)
             message = f"The gateway failed; its log has the cause, under {exchange.request_id}."
             await exchange.fail(ApiError(message, code="internal_error", status=500))
+        finally:
+            await exchange.release()
+            if self.operation.access != "open":
+                exchange.record.publish(self.service.metrics)
 
-    def _check_method(self, exchange: Exchange) -> None:
-        wanted = self.operation.method
-        if exchange.request.method.replace("HEAD", "GET") != wanted:
-            exchange.headers["allow"] = wanted
-            raise ApiError(f"This route takes {wanted}.", code="method_not_allowed", status=405)
+    async def _run(self, exchange: Exchange, receive: Receive) -> None:
+        operation = self.operation
+        if exchange.request.method.replace("HEAD", "GET") != operation.method:
+            exchange.headers["allow"] = operation.method
+            message = f"This route takes {operation.method}."
+            raise ApiError(message, code="method_not_allowed", status=405)
+        if operation.access == "open":
+            await operation.handler(exchange)
+            return
+        exchange.authenticate(as_admin=operation.access == "admin")
+        if self.service.refusing:
+            raise shutting_down()
+        if operation.body:
+            await exchange.enter_limits()
+        await self._run_until_ended(exchange, receive)
+
+    async def _run_until_ended(self, exchange: Exchange, receive: Receive) -> None:
+        """Cancels the handler if the client leaves, or the gateway can wait no longer."""
+        operation, watcher = self.operation, None
+        try:
+            # A timeout with no deadline yet: asyncio's way to cancel a block, not the whole task.
+            async with asyncio.timeout(None) as scope:
+                self.service.open.add(scope)
+                bodies = [await exchange.body(operation.body)] if operation.body else []
+                watcher = asyncio.create_task(_end_on_disconnect(scope, receive))
+                await operation.handler(exchange, *bodies)
+        except TimeoutError:
+            if not scope.expired():
+                raise
+            raise ClientDisconnect() if watcher and watcher.done() else shutting_down() from None
+        finally:
+            self.service.open.discard(scope)
+            if watcher:
+                watcher.cancel()
 
 
 @dataclass(frozen=True, slots=True)
 class UnknownRoute:
-    catalog: Catalog
+    service: Service
     operations: list[Operation]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        nearest = suggestion(scope["path"], [operation.path for operation in self.operations])
+        nearest = suggestion(scope["path"], [operation.route for operation in self.operations])
         message = f"There is no route '{shorten(scope['path'])}'.{nearest}"
-        error = ApiError(message, code="route_not_found", status=404)
-        await Exchange(self.catalog, scope, receive, send).fail(error)
+        exchange = Exchange(self.service, "unknown", scope, receive, send)
+        await exchange.fail(ApiError(message, code="route_not_found", status=404))
+        exchange.record.publish(self.service.metrics)
 
 
-async def _while_connected(work: Awaitable[None], receive: Receive) -> None:
-    async def cancel_on_disconnect() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+async def _end_on_disconnect(scope: asyncio.Timeout, receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    if not scope.expired():
         scope.reschedule(0)
-
-    try:
-        # A timeout with no deadline yet: asyncio's way to cancel one block and not the whole task.
-        async with asyncio.timeout(None) as scope:
-            watcher = asyncio.create_task(cancel_on_disconnect())
-            try:
-                await work
-            finally:
-                watcher.cancel()
-    except TimeoutError:
-        if not scope.expired():
-            raise

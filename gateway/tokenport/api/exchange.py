@@ -1,8 +1,6 @@
 """One HTTP request and its reply: what every route does alike."""
 
 import asyncio
-import re
-import secrets
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from typing import Any, TypeVar, cast
@@ -11,17 +9,21 @@ import msgspec
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
+from tokenport.access.allowance import Allowance
 from tokenport.api.body import Body, parse_body, read_body
+from tokenport.api.record import Record
 from tokenport.api.replies import ErrorDetail, ErrorReply
+from tokenport.api.service import Service
+from tokenport.api.tracing import read_trace, trace_id
 from tokenport.errors import ApiError
-from tokenport.generation.catalog import Catalog, Target
+from tokenport.generation.catalog import Target
 from tokenport.routing.lease import Lease
-from tokenport_adapters.protocol import Job
+from tokenport.routing.pool import Pool
+from tokenport_adapters.protocol import Job, trace_headers
 
 T = TypeVar("T")
 encode = msgspec.json.Encoder().encode
 
-_REQUEST_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
 # Work on less than this is quicker than handing it to a thread.
 _SMALL_BODY_BYTES = 4096
 _FEW_LOGPROBS = 2048
@@ -29,68 +31,131 @@ _ERROR_TYPES = {429: "rate_limit_error", **dict.fromkeys((500, 502, 503, 504), "
 
 
 class Exchange:
-    def __init__(self, catalog: Catalog, scope: Scope, receive: Receive, send: Send) -> None:
-        self.catalog = catalog
+    def __init__(
+        self, service: Service, route: str, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        self.service = service
         self.request = Request(scope, receive)
-        given = self.request.headers.get("x-request-id", "")
-        self.request_id = given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
+        trace = read_trace(self.request.headers)
+        trace_headers.set(tuple(trace.items()))
+        self.request_id = trace["x-request-id"]
         self.headers = {"x-request-id": self.request_id}
+        self.record = Record(self.request_id, route, trace_id(trace))
+        self.allowed_models: list[str] | None = None
+        self._allowance: Allowance | None = None
+        self._pool: Pool | None = None
         self._send = send
-        self._large = self._streaming = False
+        self._large = self._streaming = self._released = False
+
+    def authenticate(self, as_admin: bool) -> None:
+        keyring, authorization = self.service.keyring, self.request.headers.get("authorization", "")
+        if as_admin:
+            keyring.check_admin(authorization)
+        elif key := keyring.identify(authorization):
+            self.record.key, self.allowed_models = key.name, key.models
+            self._allowance = Allowance(self.service.limiter, key, self.headers)
+
+    async def enter_limits(self) -> None:
+        if self._allowance:
+            await self._allowance.enter()
 
     async def body(self, kind: type[Body]) -> Body:
-        config = self.catalog.config
+        config = self.service.config
         data = await read_body(self.request, config.limits.max_body_bytes)
         self._large = len(data) > _SMALL_BODY_BYTES
         return await _call(lambda: parse_body(data, kind, config), self._large)
+
+    def find(self, name: str | None) -> Target:
+        target = self.service.catalog.find(name, self.allowed_models)
+        self.record.model = target.model.name
+        return target
+
+    def hold(self, name: str | None) -> Target:
+        """A loaded model, which no reload closes before this request has ended."""
+        target = self.find(name)
+        target.check_loaded()
+        self._pool = target.model.pool
+        self._pool.users += 1
+        return target
 
     async def prepare(self, target: Target, work: Callable[[], T], sequences: int = 1) -> T:
         """Does text work for this request, in a thread if it could hold up the others."""
         slow = self._large or sequences > 16 or target.model.text.tokenizer.blocks
         return await _call(work, slow)
 
-    def admit(self, target: Target, jobs: list[Job]) -> Lease:
-        lease = target.model.pool.admit(jobs, target.label)
-        if lease.approximated:
-            self.headers["x-tokenport-approximated"] = ", ".join(lease.approximated)
+    async def admit(self, target: Target, jobs: list[Job]) -> Lease:
+        lease = self.record.lease = Lease(
+            target.model.pool, jobs, target.label, self.record.arrived
+        )
+        if self._allowance:
+            await self._allowance.charge_prompt(lease.demand.prompt_tokens)
+        if approximated := lease.demand.approximated:
+            self.headers["x-tokenport-approximated"] = ", ".join(sorted(approximated))
         return lease
 
+    async def release(self) -> None:
+        """Before the reply's last byte, so that the client's next request finds its place free."""
+        if self._released:
+            return
+        self._released, lease = True, self.record.lease
+        if lease:
+            lease.close()
+        if self._pool:
+            self._pool.users -= 1
+        if self._allowance:
+            await self._allowance.settle(
+                lease.prompt_tokens + lease.generated_tokens if lease else 0
+            )
+
     async def reply(self, content: object, status: int = 200) -> None:
-        body = encode(content)
-        headers = {"content-type": "application/json", "content-length": str(len(body))}
-        await self._start(status, headers)
-        await self._write(body, more=False)
+        await self.reply_with(encode(content), "application/json", status)
+
+    async def reply_with(self, body: bytes, content_type: str, status: int = 200) -> None:
+        await self.release()
+        await self._start(status, {"content-type": content_type, "content-length": str(len(body))})
+        await self._end(body, status)
 
     async def stream(self, batches: AsyncGenerator[list[Any], None]) -> None:
         """Sends server-sent events, each batch of them in one write."""
-        self._streaming = True
         headers = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
         async with aclosing(batches):
             await self._start(200, {**headers, "x-accel-buffering": "no"})
+            self._streaming = True
             async for events in batches:
                 if events:
-                    await self._write(b"".join(map(_event, events)), more=True)
-        await self._write(b"data: [DONE]\n\n", more=False)
+                    body = b"".join(map(_event, events))
+                    await self._send(
+                        {"type": "http.response.body", "body": body, "more_body": True}
+                    )
+        await self._end(b"data: [DONE]\n\n", 200)
 
     async def fail(self, error: ApiError) -> None:
         kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
         content = ErrorReply(ErrorDetail(error.message, kind, error.param, error.code))
+        self.record.error = error.code
         if self._streaming:
             # No [DONE] follows, so that no client takes half an answer for a whole one.
-            await self._write(_event(content), more=False)
+            await self._end(_event(content), error.status)
             return
-        if error.retry_after:
+        if error.status == 401:
+            self.headers["www-authenticate"] = "Bearer"
+        elif error.retry_after:
             self.headers["retry-after"] = str(error.retry_after)
-        elif error.status >= 500:
+        elif error.status >= 429:
             self.headers["x-should-retry"] = "false"
         await self.reply(content, error.status)
 
     async def _start(self, status: int, headers: dict[str, str]) -> None:
+        if self.service.stopping:
+            # So that the client's next request reaches another gateway.
+            headers["connection"] = "close"
         pairs = [(key.encode(), value.encode()) for key, value in (headers | self.headers).items()]
         await self._send({"type": "http.response.start", "status": status, "headers": pairs})
 
-    async def _write(self, body: bytes, more: bool) -> None:
-        await self._send({"type": "http.response.body", "body": body, "more_body": more})
+    async def _end(self, body: bytes, status: int) -> None:
+        await self.release()
+        await self._send({"type": "http.response.body", "body": body})
+        self.record.status = status
 
 
 async def render_all(parts: Iterable[T], logprobs: int) -> list[T]:

@@ -9,6 +9,8 @@ _LABELS = {
     "prompt_logprobs+temperature": "`temperature` in `/v1/logprobs`",
     "top_logprobs": "`top_logprobs`, `logprobs` above 0",
     "return_token_ids": "`return_token_ids`, `skip_special_tokens: false`",
+    "resume": "[Taking over a stream](routing.md#failover) (`resume`)",
+    "resume+penalty": "The same, under a frequency or presence penalty (`resume+penalty`)",
 }
 _PAGE = """\
 # Request fields against engines

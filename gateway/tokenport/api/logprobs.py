@@ -18,7 +18,7 @@ from tokenport_adapters.protocol import Job, Scoring
 
 async def logprobs(exchange: Exchange, request: LogprobsRequest) -> None:
     """Score given text, token ids or conversations."""
-    target = exchange.catalog.find_loaded(request.model)
+    target = exchange.hold(request.model)
     model = target.model
     check_alternatives(request.top_logprobs, model.limits, "top_logprobs")
     passages = await exchange.prepare(
@@ -26,8 +26,8 @@ async def logprobs(exchange: Exchange, request: LogprobsRequest) -> None:
     )
     jobs = _jobs(model, request, passages)
     size = check_entries(jobs, model.limits)
-    with exchange.admit(target, jobs) as lease:
-        results = await score(jobs, lease)
+    lease = await exchange.admit(target, jobs)
+    results = await score(jobs, lease)
     speller = Speller(model.text.tokenizer.vocabulary, request.return_tokens_as_token_ids)
     pairs = enumerate(zip(passages, results, strict=True))
     data = await render_all((_render(at, *pair, speller, lease) for at, pair in pairs), size)
@@ -102,7 +102,7 @@ def _render(
     total, is_greedy = scores.summary(mask)
     return replies.ScoredPassage(
         index=index,
-        replica=lease.replica.name,
+        replica=scores.replica,
         weight_version=lease.weight_version,
         token_ids=passage.ids,
         tokens=list(map(speller.spell, passage.ids)),

@@ -1,6 +1,7 @@
 """The OpenAPI document, generated from the routes and their types. Run this module to print it."""
 
 import json
+import re
 from functools import cache
 from importlib.metadata import version
 from typing import Any
@@ -14,6 +15,12 @@ from tokenport.api.replies import ErrorReply
 from tokenport.api.routes import OPERATIONS
 
 _REFERENCE = "#/components/schemas/{}"
+# The empty requirement stands for a gateway with no api_keys.
+_SECURITY: dict[str, list[dict[str, list[str]]]] = {
+    "open": [],
+    "key": [{"api_key": []}, {}],
+    "admin": [{"admin_key": []}],
+}
 _DESCRIPTION = (
     "One request means one thing, whichever engine answers. In a request, null means left out, "
     "and an unknown field is refused unless it is null."
@@ -48,22 +55,29 @@ def document() -> dict[str, Any]:
             "description": _DESCRIPTION,
         },
         "paths": {
-            operation.path.replace(":path", ""): {operation.method.lower(): _describe(operation)}
+            operation.route: {operation.method.lower(): _describe(operation)}
             for operation in OPERATIONS
         },
-        "components": {"schemas": dict(sorted({**bodies["$defs"], **replies}.items()))},
+        "components": {
+            "schemas": dict(sorted({**bodies["$defs"], **replies}.items())),
+            "securitySchemes": {
+                name: {"type": "http", "scheme": "bearer"} for name in ("api_key", "admin_key")
+            },
+        },
     }
 
 
 def _describe(operation: Operation) -> dict[str, Any]:
-    success = _content(operation.reply)
+    text = {"text/plain": {"schema": {"type": "string"}}}
+    success: dict[str, Any] = text if operation.reply is str else _content(operation.reply)
     description: dict[str, Any] = {
         "operationId": operation.handler.__name__,
         "summary": operation.handler.__doc__,
+        "security": _SECURITY[operation.access],
     }
-    if "{name" in operation.path:
-        name = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
-        description["parameters"] = [name]
+    if names := re.findall(r"\{(\w+)\}", operation.route):
+        place = {"in": "path", "required": True, "schema": {"type": "string"}}
+        description["parameters"] = [{"name": name, **place} for name in names]
     if operation.body:
         examples = {name: {"value": value} for name, value in operation.examples.items()}
         content = _content(operation.body, examples=examples)

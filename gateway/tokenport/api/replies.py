@@ -148,6 +148,7 @@ class ReplicaCard(Struct):
     tags: list[str]
     state: State
     reason: str | None
+    in_flight: int
     precision: str | None
     weight_version: str | None
     capabilities: list[str]

@@ -69,7 +69,7 @@ class Responder(ABC):
             fields["token_ids"] = delta.ids
         if delta.finish_reason:
             fields["finish_reason"], fields["stop_reason"] = delta.finish_reason, delta.stop_reason
-            fields["replica"] = self._lease.replica.name
+            fields["replica"] = delta.replica
             fields["weight_version"] = self._lease.weight_version
         return fields
 

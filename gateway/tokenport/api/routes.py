@@ -1,11 +1,12 @@
 """Every route, with the examples that the OpenAPI file shows."""
 
-from tokenport.api import replies, requests, status, tokens
+from tokenport.api import admin, replies, requests, status, tokens
 from tokenport.api.chat import chat
 from tokenport.api.completions import complete
 from tokenport.api.endpoint import Operation
 from tokenport.api.logprobs import logprobs
 
+_REPLICA = "/admin/models/{name:path}/replicas/{replica:path}"
 _PROMPT = "The capital of France is"
 _QUESTION = {"role": "user", "content": "What is the capital of France?"}
 _ANSWER = {"role": "assistant", "content": "Paris."}
@@ -59,6 +60,10 @@ OPERATIONS = (
     ),
     Operation("/v1/models", status.list_models, replies.ModelList),
     Operation("/v1/models/{name:path}", status.show_model, replies.ModelCard),
-    Operation("/health", status.health, replies.Health),
-    Operation("/ready", status.ready, replies.Health),
+    Operation("/health", status.health, replies.Health, access="open"),
+    Operation("/ready", status.ready, replies.Health, access="open"),
+    Operation("/metrics", status.metrics, str, access="open"),
+    Operation("/admin/reload", admin.reload, replies.ModelList, access="admin"),
+    Operation(f"{_REPLICA}/drain", admin.drain, replies.ReplicaCard, access="admin"),
+    Operation(f"{_REPLICA}/resume", admin.resume, replies.ReplicaCard, access="admin"),
 )

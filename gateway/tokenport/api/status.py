@@ -1,10 +1,12 @@
-"""GET /v1/models, /health and /ready"""
+"""GET /v1/models, /health, /ready and /metrics"""
 
 import time
 
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
 from tokenport.api import replies
 from tokenport.api.exchange import Exchange
-from tokenport.errors import ApiError
+from tokenport.errors import ApiError, shutting_down
 from tokenport.generation.catalog import Target
 from tokenport.routing.replica import Replica
 
@@ -13,13 +15,12 @@ _STARTED = int(time.time())
 
 async def list_models(exchange: Exchange) -> None:
     """List the models and their replicas."""
-    cards = [_card(Target(model)) for model in exchange.catalog.models.values()]
-    await exchange.reply(replies.ModelList(data=cards))
+    await exchange.reply(model_list(exchange))
 
 
 async def show_model(exchange: Exchange) -> None:
     """Describe one model and its replicas."""
-    await exchange.reply(_card(exchange.catalog.find(exchange.request.path_params["name"])))
+    await exchange.reply(_card(exchange.find(exchange.request.path_params["name"])))
 
 
 async def health(exchange: Exchange) -> None:
@@ -28,11 +29,36 @@ async def health(exchange: Exchange) -> None:
 
 
 async def ready(exchange: Exchange) -> None:
-    """Answer 200 once the local engines are loaded, and 503 before."""
-    if not exchange.catalog.ready:
+    """Answer 200 once the local engines are loaded, and 503 before, and while stopping."""
+    if exchange.service.stopping:
+        raise shutting_down()
+    if not exchange.service.catalog.ready:
         message = "The gateway is not ready. /v1/models has the state of each replica."
         raise ApiError(message, code="model_unavailable", status=503, retry_after=2)
     await exchange.reply(replies.Health())
+
+
+async def metrics(exchange: Exchange) -> None:
+    """Give the metrics, in Prometheus's text format."""
+    service, meters = exchange.service, exchange.service.metrics
+    meters.shared_limits_down.set(service.limiter.shared_is_down)
+    meters.replica_up.clear()
+    meters.model_up.clear()
+    for name, model in service.catalog.models.items():
+        meters.waiting.labels(name)
+        up = {
+            each.name: model.loaded and each.status.state == "ready" for each in model.pool.replicas
+        }
+        meters.model_up.labels(name).set(any(up.values()))
+        for replica, is_up in up.items():
+            meters.replica_up.labels(name, replica).set(is_up)
+    await exchange.reply_with(generate_latest(meters.registry), CONTENT_TYPE_PLAIN_0_0_4)
+
+
+def model_list(exchange: Exchange) -> replies.ModelList:
+    models, allowed = exchange.service.catalog.models, exchange.allowed_models
+    names = [name for name in models if allowed is None or name in allowed]
+    return replies.ModelList(data=[_card(Target(models[name])) for name in names])
 
 
 def _card(target: Target) -> replies.ModelCard:
@@ -42,12 +68,12 @@ def _card(target: Target) -> replies.ModelCard:
         created=_STARTED,
         context_length=model.context_length if model.described else None,
         defaults=model.defaults.model_dump(exclude_unset=True),
-        replicas=[_replica_card(each, model.loaded) for each in model.pool.labelled(target.label)],
+        replicas=[replica_card(each, model.loaded) for each in model.pool.labelled(target.label)],
     )
 
 
-def _replica_card(replica: Replica, model_loaded: bool) -> replies.ReplicaCard:
-    status, info = replica.engine.status, replica.engine.info
+def replica_card(replica: Replica, model_loaded: bool) -> replies.ReplicaCard:
+    status, info = replica.status, replica.engine.info
     return replies.ReplicaCard(
         name=replica.name,
         engine=replica.config.engine,
@@ -55,6 +81,7 @@ def _replica_card(replica: Replica, model_loaded: bool) -> replies.ReplicaCard:
         # It takes no request until the model's other replicas are loaded and checked too.
         state=status.state if model_loaded else "loading",
         reason=status.reason,
+        in_flight=replica.in_flight,
         precision=info.precision if info else None,
         weight_version=info.weight_version if info else None,
         capabilities=sorted(replica.engine.capabilities),

@@ -1,7 +1,10 @@
 """tokenport serve"""
 
 import logging
+import resource
 import socket
+from contextlib import suppress
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +12,8 @@ import typer
 import uvloop
 
 from tokenport import app
+from tokenport.api.record import REQUEST_LOG
+from tokenport.api.service import Service
 from tokenport.cli.failure import fail
 from tokenport.config import Config, ConfigError, parse_config
 from tokenport.config_file import ConfigFileError, load_config, parse_option
@@ -53,7 +58,7 @@ def serve(
         fail(f"{error.path[-1]}: {error.message}")
     except ConfigFileError as error:
         fail(error)
-    _run(settings, host, port)
+    _run(settings, config, host, port)
 
 
 def _options(pairs: list[str]) -> dict[str, Any]:
@@ -66,7 +71,7 @@ def _options(pairs: list[str]) -> dict[str, Any]:
     return options
 
 
-def _run(config: Config, host: str, port: int) -> None:
+def _run(config: Config, file: Path | None, host: str, port: int) -> None:
     # Before any load, so that a port in use is found at once.
     is_ipv6 = ":" in host
     try:
@@ -76,11 +81,32 @@ def _run(config: Config, host: str, port: int) -> None:
     except OSError as error:
         cause = str(error.strerror).partition(" (while")[0]
         fail(f"cannot listen on {host} port {port}: {cause}. Choose another --host or --port.")
+    _set_up_logs()
+    _allow_many_connections()
+    address, port = listener.getsockname()[:2]
+    url = f"http://{f'[{host}]' if is_ipv6 else host}:{port}"
+
+    async def run() -> None:
+        service = Service(config, file, exposed=not ip_address(address).is_loopback)
+        await app.serve(service, app.create_server(service), listener, url)
+
+    try:
+        uvloop.run(run())
+    except LoadError as error:
+        fail(error)
+
+
+def _set_up_logs() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     for package in ("tokenport", "tokenport_adapters"):
         logging.getLogger(package).setLevel(logging.INFO)
-    url = f"http://{f'[{host}]' if is_ipv6 else host}:{listener.getsockname()[1]}"
-    try:
-        uvloop.run(app.serve(config, listener, url))
-    except LoadError as error:
-        fail(error)
+    # Its lines are JSON, with nothing before them.
+    REQUEST_LOG.addHandler(logging.StreamHandler())
+    REQUEST_LOG.propagate = False
+
+
+def _allow_many_connections() -> None:
+    """A stream takes two files, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -72,6 +72,8 @@ def _call(client: httpx.Client, path: str, **body: Any) -> Any:
     response = client.post(path, json=body) if body else client.get(path)
     try:
         reply = response.json()
+        if response.status_code == 401:
+            raise GatewayError("the gateway needs a valid key: set TOKENPORT_API_KEY or --api-key")
         if not response.is_success:
             raise GatewayError(reply["error"]["message"])
     except (ValueError, KeyError, TypeError):

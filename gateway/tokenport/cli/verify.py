@@ -21,12 +21,19 @@ def verify(
     tolerance: Annotated[
         float, typer.Option(min=0, help="The largest logprob difference that passes.")
     ] = 0.05,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="TOKENPORT_API_KEY", help="If the gateway has api_keys.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
     """Check that a model's replicas agree with its first. Exits 1 if one does not."""
     base = url.rstrip("/").removesuffix("/v1")
+    if api_key and not (api_key.strip().isascii() and api_key.strip().isprintable()):
+        fail("the API key goes in a header, and so must be printable ASCII")
+    headers = {"authorization": f"Bearer {api_key.strip()}"} if api_key else {}
+    timeout = httpx.Timeout(None, connect=10)
     try:
-        with httpx.Client(base_url=base, timeout=httpx.Timeout(None, connect=10)) as client:
+        with httpx.Client(base_url=base, headers=headers, timeout=timeout) as client:
             name, trials = run_trials(client, model)
     except GatewayError as error:
         fail(error)

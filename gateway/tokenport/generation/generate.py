@@ -8,6 +8,7 @@ from tokenport.generation.merge import merge
 from tokenport.generation.model import Model
 from tokenport.generation.output import Delta, OutputReader
 from tokenport.generation.prepare import Plan
+from tokenport.routing.failover import START_OVER, Run
 from tokenport.routing.lease import Lease
 
 
@@ -39,16 +40,23 @@ async def collect(model: Model, plan: Plan, lease: Lease) -> list[Delta]:
 async def _sequence(
     model: Model, plan: Plan, index: int, lease: Lease
 ) -> AsyncGenerator[Delta, None]:
-    reader = OutputReader(plan, index, model.text.tokenizer.vocabulary)
-    async with aclosing(lease.run(plan.jobs[index])) as steps:
+    run, vocabulary = (
+        Run(lease, plan.jobs[index], plan.wanted.stream),
+        model.text.tokenizer.vocabulary,
+    )
+    reader = OutputReader(plan, index, vocabulary)
+    async with aclosing(run.steps()) as steps:
         async for step in steps:
-            delta = reader.feed(step)
-            if delta and delta.finish_reason:
-                break
-            if delta:
+            if step is START_OVER:
+                reader = OutputReader(plan, index, vocabulary)
+            elif delta := reader.feed(step):
+                run.use(delta.count)
+                if delta.finish_reason:
+                    break
                 yield delta
     # After the engine was let go, so that a slow client cannot keep it sampling past a stop string.
     assert delta
+    delta.replica = run.finish()
     yield delta
 
 

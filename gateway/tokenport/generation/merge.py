@@ -6,6 +6,7 @@ from contextlib import aclosing
 from typing import TypeVar
 
 T = TypeVar("T")
+_BACKLOG = 256
 
 
 async def merge(streams: Sequence[AsyncGenerator[T, None]]) -> AsyncGenerator[list[T], None]:
@@ -17,13 +18,17 @@ async def merge(streams: Sequence[AsyncGenerator[T, None]]) -> AsyncGenerator[li
         return
     arrived: list[T] = []
     ended: list[asyncio.Task[None]] = []
-    news = asyncio.Event()
+    news, taken = asyncio.Event(), asyncio.Event()
 
     async def pump(stream: AsyncGenerator[T, None]) -> None:
         async with aclosing(stream):
             async for item in stream:
                 arrived.append(item)
                 news.set()
+                # A client that does not read must hold the streams back, not fill the memory.
+                while len(arrived) > len(streams) + _BACKLOG:
+                    taken.clear()
+                    await taken.wait()
 
     def note_end(task: asyncio.Task[None]) -> None:
         ended.append(task)
@@ -38,6 +43,7 @@ async def merge(streams: Sequence[AsyncGenerator[T, None]]) -> AsyncGenerator[li
             news.clear()
             while arrived:
                 items, arrived[:] = arrived[:], []
+                taken.set()
                 yield items
             while ended:
                 tasks.remove(task := ended.pop())

@@ -1,36 +1,52 @@
 """A served model: its text handling, its pool of replicas, and its defaults."""
 
 import asyncio
-import logging
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 
-from pydantic import ValidationError
-
-from tokenport.config import Limits, ModelConfig
+from tokenport.config import Limits, ModelConfig, ReplicaConfig, is_inline_template
 from tokenport.errors import ApiError
+from tokenport.generation.fit import check_replica, settle_defaults
+from tokenport.metrics import Metrics
+from tokenport.routing.discovery import DiscoveredMember
+from tokenport.routing.member import Member, replica_spec
 from tokenport.routing.pool import Pool
-from tokenport.routing.replica import Replica
-from tokenport.sampling import SamplingFields
 from tokenport.text.codec import TextCodec
 from tokenport.text.load import ModelText, load_text
-from tokenport.validation import first_problem
 from tokenport_adapters.errors import LoadError
 from tokenport_adapters.protocol import EngineInfo
 
-log = logging.getLogger(__name__)
-
 
 class Model:
+    """A reload makes a new one, which takes from its predecessor whatever has not changed."""
+
     text: ModelText
     """There once the model is `loaded`."""
 
-    def __init__(self, name: str, config: ModelConfig, limits: Limits) -> None:
+    def __init__(
+        self,
+        name: str,
+        config: ModelConfig,
+        limits: Limits,
+        metrics: Metrics,
+        earlier: "Model | None" = None,
+    ) -> None:
         self.name, self.config, self.limits = name, config, limits
-        self.pool = Pool(
-            name, [Replica.create(each, config, name) for each in config.replicas], limits
-        )
         self.defaults = config.defaults
         self.loaded = False
+        # With other weights, nothing is shared: an open stream must never move to them.
+        self._earlier = (
+            earlier if earlier and _weights(earlier.config) == _weights(config) else None
+        )
+        self._members: list[Member] = [self._member(each, metrics) for each in config.replicas]
+        self.pool: Pool = (
+            self._earlier.pool if self._earlier else Pool(name, self._members, limits, metrics)
+        )
+        self._last_infos: list[EngineInfo] = self._earlier._infos() if self._earlier else []
+        self._text_source: str = config.tokenizer or config.source
+        self._text_settings: object = _text_settings(config)
 
     @property
     def described(self) -> bool:
@@ -45,84 +61,101 @@ class Model:
     def vocab_size(self) -> int:
         return min(info.vocab_size for info in self._infos())
 
-    async def load(self) -> None:
-        # The tokenizer first: it is small, and so a wrong name is found at once.
-        source = self.config.tokenizer or self.config.source
-        local = [replica for replica in self.pool.replicas if replica.engine.local]
-        if await self._load_text(source):
-            await self._start(self.pool.replicas, TextCodec(self.text))
-        else:
-            await self._start(local, None)
-            files = [info.vocabulary_file for info in self._infos() if info.vocabulary_file]
-            if self.config.tokenizer or not files or not await self._load_text(files[0]):
-                raise LoadError(f"'{source}' has no tokenizer. Set tokenizer to where one is.")
-            others = [replica for replica in self.pool.replicas if replica not in local]
-            await self._start(others, TextCodec(self.text))
-        for replica in local:
-            if replica.engine.info and (mismatch := self._mismatch(replica.engine.info)):
-                raise LoadError(f"replica '{replica.name}': {mismatch}")
-        self._settle_defaults()
-        self.loaded = True
-
-    async def close(self) -> None:
-        await asyncio.gather(*(replica.engine.close() for replica in self.pool.replicas))
-        if hasattr(self, "text"):
-            self.text.tokenizer.close()
-
     def check_ids(self, ids: Iterable[int], param: str) -> None:
         if (highest := max(ids, default=0)) >= (size := self.vocab_size):
             message = f"{param} holds token id {highest}, but this model's ids end at {size - 1}."
             raise ApiError(message, param)
 
-    def _infos(self) -> list[EngineInfo]:
-        return [replica.engine.info for replica in self.pool.replicas if replica.engine.info]
+    async def load(self) -> None:
+        """Starts what is new, and leaves alone what is being served."""
+        new = self._own_members(self._earlier)
+        local = [member for member in new if member.local]
+        # The tokenizer first: it is small, and so a wrong name is found at once.
+        if await self._load_text():
+            await _start(new, TextCodec(self.text))
+        else:
+            await _start(local, None)
+            await self._load_text_from_weights()
+            await _start([each for each in new if not each.local], TextCodec(self.text))
+        for member in local:
+            check_replica(member.replicas[0], self.text, self.config.context_length)
+        self.defaults = settle_defaults(self.config, self.text)
+        self.loaded = True
 
-    async def _load_text(self, source: str) -> bool:
-        if text := await asyncio.to_thread(load_text, self.config, source):
+    def take_over(self) -> None:
+        """Puts its replicas and limits in force, in place of its predecessor's."""
+        for member, config in zip(self._members, self.config.replicas, strict=True):
+            member.configure(config)
+        self.pool.members, self.pool.limits = self._members, self.limits
+        self._earlier = None
+
+    async def retire(self, successor: "Model | None") -> None:
+        """Closes what the successor does not use, once the open requests are done with it."""
+        if successor and successor.pool is self.pool:
+            await asyncio.gather(*(member.retire() for member in self._own_members(successor)))
+        else:
+            while self.pool.users:
+                await asyncio.sleep(0.1)
+        await self.close(sparing=successor)
+
+    async def close(self, sparing: "Model | None" = None) -> None:
+        await asyncio.gather(*(member.close() for member in self._own_members(sparing)))
+        if hasattr(self, "text") and not (sparing and sparing.pool is self.pool):
+            self.text.tokenizer.close()
+
+    def _member(self, config: ReplicaConfig, metrics: Metrics) -> Member:
+        spec = replica_spec(config, self.config, self.name)
+        for member in self._earlier._members if self._earlier else ():
+            if member.can_become(config, spec):
+                return member
+        return (DiscoveredMember if config.discover else Member)(config, spec, metrics)
+
+    def _own_members(self, other: "Model | None") -> list[Member]:
+        return [member for member in self._members if not other or member not in other._members]
+
+    def _infos(self) -> list[EngineInfo]:
+        """The last that were known, while discovery finds no replica."""
+        engines = [replica.engine for member in self._members for replica in member.replicas]
+        self._last_infos = [each.info for each in engines if each.info] or self._last_infos
+        return self._last_infos
+
+    async def _load_text(self) -> bool:
+        if earlier := self._earlier:
+            self._text_source, self.text = earlier._text_source, earlier.text
+            if earlier._text_settings == self._text_settings:
+                return True
+        text = await asyncio.to_thread(load_text, self.config, self._text_source)
+        if text and earlier:
+            # The engines that stay hold the earlier one, which is of the same files.
+            text.tokenizer.close()
+            text = replace(text, tokenizer=earlier.text.tokenizer)
+        if text:
             self.text = text
         return text is not None
 
-    async def _start(self, replicas: list[Replica], codec: TextCodec | None) -> None:
-        async def start(replica: Replica) -> None:
-            log.info("%s: starting '%s' (%s)", self.name, replica.name, replica.config.engine)
-            try:
-                await replica.engine.start(codec)
-            except LoadError as error:
-                raise LoadError(f"replica '{replica.name}': {error}") from error
+    async def _load_text_from_weights(self) -> None:
+        named = self._text_source
+        files = [info.vocabulary_file for info in self._infos() if info.vocabulary_file]
+        if files and not self.config.tokenizer:
+            self._text_source = files[0]
+            if await self._load_text():
+                return
+        raise LoadError(f"'{named}' has no tokenizer. Set tokenizer to where one is.")
 
-        async with asyncio.TaskGroup() as group:
-            for replica in replicas:
-                group.create_task(start(replica))
 
-    def _mismatch(self, info: EngineInfo) -> str | None:
-        if info.context_length < (wanted := self.context_length):
-            return f"its context holds {info.context_length} tokens, but context_length is {wanted}"
-        vocabulary = self.text.tokenizer.vocabulary
-        if info.vocab_size < len(vocabulary) - len(vocabulary.control_ids):
-            return f"it has {info.vocab_size} token ids, but the tokenizer has {len(vocabulary)}"
-        for token, piece in info.sample_pieces:
-            if token < len(vocabulary) and (ours := vocabulary.piece(token)) != piece:
-                return (
-                    f"its vocabulary is not the tokenizer's: id {token} is {piece!r} there, and "
-                    f"{ours!r} here"
-                )
-        return None
+async def _start(members: list[Member], codec: TextCodec | None) -> None:
+    async with asyncio.TaskGroup() as group:
+        for member in members:
+            group.create_task(member.start(codec))
 
-    def _settle_defaults(self) -> None:
-        if self.config.use_generation_config:
-            stated = self.text.generation_config
-            try:
-                self.defaults = self.defaults.over(SamplingFields.model_validate(stated))
-            except ValidationError as error:
-                problem = first_problem(error, stated)
-                message = f"its generation config's {problem.where} {problem.message}"
-                raise LoadError(message) from None
-        named: dict[str, Iterable[int]] = {
-            "eos_token_ids": self.text.eos_ids,
-            "defaults.logit_bias": map(int, self.defaults.logit_bias),
-            "defaults.stop_token_ids": self.defaults.stop_token_ids,
-            "defaults.allowed_token_ids": self.defaults.allowed_token_ids or (),
-        }
-        for key, ids in named.items():
-            if (highest := max(ids, default=0)) >= len(self.text.tokenizer.vocabulary):
-                raise LoadError(f"{key} holds token id {highest}, which the tokenizer lacks")
+
+def _weights(config: ModelConfig) -> object:
+    return config.source, config.revision, config.tokenizer
+
+
+def _text_settings(config: ModelConfig) -> object:
+    template: str | bytes | None = config.chat_template
+    if config.chat_template and not is_inline_template(config.chat_template):
+        with suppress(OSError):
+            template = Path(config.chat_template).read_bytes()
+    return template, config.eos_token_ids, config.allow_control_tokens

@@ -24,6 +24,8 @@ class Delta(Struct):
     """Whole, in the first delta: one for each prompt token but the first."""
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
+    replica: str = ""
+    """In the last delta: where the sequence ended."""
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text
@@ -32,6 +34,7 @@ class Delta(Struct):
         self.logprobs += later.logprobs
         self.offsets += later.offsets
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
+        self.replica = later.replica
 
 
 class OutputReader:

@@ -6,6 +6,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from tokenport.generation.merge import merge
+from tokenport.routing.failover import Run
 from tokenport.routing.lease import Lease
 from tokenport_adapters.protocol import Alternatives, Job, Logprob
 
@@ -15,6 +16,7 @@ class Scores:
     entries: list[Logprob | None]
     """One for each token; None before the first that was scored."""
     next: Alternatives | None
+    replica: str
 
     def mask(self, wanted: list[int]) -> list[int]:
         pairs = zip(wanted, self.entries, strict=True)
@@ -40,9 +42,9 @@ async def _score_one(
 ) -> AsyncGenerator[tuple[int, Scores], None]:
     assert job.scoring
     entries: list[Logprob | None] = [None] * job.scoring.start
-    likeliest = None
-    async with aclosing(lease.run(job)) as steps:
+    run, likeliest = Run(lease, job), None
+    async with aclosing(run.steps()) as steps:
         async for step in steps:
             entries += step.scores
             likeliest = step.next or likeliest
-    yield index, Scores(entries, likeliest)
+    yield index, Scores(entries, likeliest, run.finish())

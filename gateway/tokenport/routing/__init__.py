@@ -1,1 +1,1 @@
-"""Chooses a replica for a request, and holds it to the limits on waiting."""
+"""Chooses a replica for a request, queues it, and moves it when its replica fails."""

@@ -1,83 +1,111 @@
-"""A request's hold on a replica: runs its sequences, keeps the counts, enforces the deadlines."""
+"""A request's place in a pool: finds its sequences their seats, and keeps the counts."""
 
-import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Callable, Sequence
+from itertools import count
+from time import monotonic
 
-from tokenport.config import Limits
-from tokenport.errors import ApiError
+from tokenport.routing.affinity import block_hashes
+from tokenport.routing.demand import Demand
+from tokenport.routing.policy import choose
+from tokenport.routing.pool import Pool
 from tokenport.routing.replica import Replica
-from tokenport_adapters.errors import EngineError, EngineUnavailable, JobRefused
-from tokenport_adapters.protocol import Job, Step
+from tokenport.routing.waitlist import Rank
+from tokenport_adapters.protocol import Job
 
-
-@dataclass(slots=True)
-class Queue:
-    waiting: int = 0
-    """Sequences that were admitted, and that no engine is working on."""
+_serials = count()
 
 
 class Lease:
-    def __init__(
-        self, replica: Replica, sequences: int, approximated: set[str], queue: Queue, limits: Limits
-    ) -> None:
-        assert replica.engine.info
-        self.replica = replica
-        self.weight_version = replica.engine.info.weight_version
-        self.approximated = sorted(approximated)
-        self._queue, self._limits = queue, limits
-        self._unstarted = sequences
-        self._count(sequences, sequences)
+    """All sequences go to one replica while it lasts, so that their scores are comparable."""
 
-    def __enter__(self) -> Self:
-        return self
+    def __init__(self, pool: Pool, jobs: Sequence[Job], label: str | None, arrived: float) -> None:
+        """Raises if the request cannot be admitted. If it is, it must be closed."""
+        self.pool, self.demand = pool, Demand(pool, jobs, label)
+        pool.check_room(len(jobs), jobs[0].priority)
+        self.arrived, self.admitted = arrived, monotonic()
+        self.replica: Replica | None = None
+        self.prompt_tokens = self.generated_tokens = self.failovers = 0
+        self.first_token_at: float | None = None
+        self._serial = next(_serials)
+        self._hashes = block_hashes(jobs[0]) if len(pool.replicas) > 1 else []
+        self._counted: set[int] = set()
+        self._blamed: set[Replica] = set()
+        self._unstarted, self._seatless = len(jobs), 0
+        self._count_seatless(len(jobs))
 
-    def __exit__(self, *_: object) -> None:
-        self._count(-self._unstarted, -self._unstarted)
+    @property
+    def weight_version(self) -> str:
+        assert self.demand.weight_version is not None
+        return self.demand.weight_version
+
+    def close(self) -> None:
+        self._count_seatless(-self._unstarted)
         self._unstarted = 0
 
-    async def run(self, job: Job) -> AsyncGenerator[Step, None]:
-        """The steps that hold a result. Closing this cancels the sequence."""
+    def begin(self, job: Job) -> Rank:
+        """Hands one sequence over to the caller, who must ask for its `seat` next."""
         self._unstarted -= 1
-        waiting, deadline = True, "first_token_timeout"
-        seconds: float | None = self._limits.first_token_timeout
+        self._count_seatless(-1)
+        return job.priority, self._serial, -self._unstarted
+
+    def options(self, accepts: Callable[[Replica], bool]) -> list[Replica]:
+        if self.replica and self.demand.fits(self.replica) and accepts(self.replica):
+            return [self.replica]
+        able = list(filter(accepts, self.demand.candidates()))
+        # A replica that may fail the request is still better than none.
+        return [replica for replica in able if replica.status.state == "ready"] or able
+
+    async def seat(self, rank: Rank, accepts: Callable[[Replica], bool]) -> Replica | None:
+        """Waits for a seat, which the caller must hand on. None if no replica can be had."""
+        self._count_seatless(1)
         try:
-            async with aclosing(self.replica.engine.generate(job)) as steps:
-                while True:
-                    async with asyncio.timeout(seconds):
-                        step = await anext(steps, None)
-                    if step is None:
-                        raise EngineError("its reply ended early")
-                    self._count(0, step.queued - waiting)
-                    waiting = step.queued
-                    has_result = step.ids or step.count or step.scores or step.next or step.finish
-                    deadline = "next_token_timeout" if has_result else "first_token_timeout"
-                    seconds = None if waiting else getattr(self._limits, deadline)
-                    if has_result:
-                        yield step
-                    if step.finish:
-                        return
-        except TimeoutError:
-            message = (
-                f"Replica '{self.replica.name}' sent nothing for {seconds:g} seconds "
-                f"(limits.{deadline} in the server's config)."
-            )
-            raise ApiError(message, code="engine_timeout", status=504) from None
-        except EngineError as error:
-            raise self._translate(error) from error
+            while options := self.options(accepts):
+                if free := [each for each in options if each.seated < each.capacity]:
+                    replica = free[0] if free == [self.replica] else choose(free, self._hashes)
+                    replica.seated += 1
+                    return self._settle_on(replica)
+                if offered := await self.pool.waitlist.wait(options, rank):
+                    # Another of its sequences may have settled elsewhere in the meantime.
+                    if offered in self.options(accepts):
+                        return self._settle_on(offered)
+                    self.pool.waitlist.hand_on(offered)
+            return None
         finally:
-            self._count(-1, -waiting)
+            self._count_seatless(-1)
 
-    def _count(self, in_flight: int, waiting: int) -> None:
-        self.replica.in_flight += in_flight
-        self._queue.waiting += waiting
+    def count_prompt(self, job: Job, replica: Replica) -> None:
+        """Once for all the choices of a prompt, as usage does."""
+        if id(job.prompt) not in self._counted:
+            self._counted.add(id(job.prompt))
+            self.prompt_tokens += len(job.prompt)
+            replica.meters.prompt_tokens.inc(len(job.prompt))
 
-    def _translate(self, error: EngineError) -> ApiError:
-        if isinstance(error, JobRefused):
-            return ApiError(f"{error}.")
-        message = f"Replica '{self.replica.name}' failed: {error}."
-        if isinstance(error, EngineUnavailable):
-            return ApiError(message, code="model_unavailable", status=503, retry_after=2)
-        return ApiError(message, code="engine_error", status=502)
+    def blame(self, replica: Replica) -> bool:
+        """Once for all its sequences, so that one request cannot open a breaker. True if new."""
+        if is_new := replica not in self._blamed:
+            self._blamed.add(replica)
+            replica.breaker.failed()
+            if not replica.alive:
+                replica.prefixes.clear()
+        return is_new
+
+    def _settle_on(self, replica: Replica) -> Replica:
+        current = self.replica
+        # One sequence that has to go elsewhere does not take the others off a sound replica.
+        if not (current and self.demand.fits(current)) or current in self._blamed:
+            if current:
+                current.in_flight -= self._seatless
+            replica.in_flight += self._seatless
+            self.replica = replica
+        if replica is not current:
+            assert replica.engine.info
+            self.demand.weight_version = replica.engine.info.weight_version
+            replica.breaker.trying()
+            replica.prefixes.add(self._hashes)
+        return replica
+
+    def _count_seatless(self, change: int) -> None:
+        self._seatless += change
+        self.pool.count_waiting(change)
+        if self.replica:
+            self.replica.in_flight += change

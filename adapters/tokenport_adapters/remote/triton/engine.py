@@ -21,6 +21,7 @@ from tokenport_adapters.remote.triton.vllm_backend import VllmBackend
 
 CONTRACTS: tuple[type[Contract], ...] = (TensorRtEngine, TensorRtEnsemble, VllmBackend, PlainExport)
 _UNLOAD_SECONDS = 10
+_MAX_CONCURRENCY = 64
 
 
 class TritonOptions(BaseModel):
@@ -29,7 +30,6 @@ class TritonOptions(BaseModel):
     version: PositiveInt | None = None
     tensors: dict[str, str] = {}
     parameters: dict[str, bool | int | float | str] = {}
-    max_concurrency: PositiveInt = 64
     load: bool = False
     unload: bool = False
 
@@ -41,7 +41,6 @@ class TritonEngine(RemoteEngine):
         self._model = spec.model or spec.public_name
         self._transport = _connect(spec, self._model, str(self._options.version or ""))
         self._contract: Contract | None = None
-        self.slots = asyncio.Semaphore(self._options.max_concurrency)
 
     async def close(self) -> None:
         await super().close()
@@ -77,7 +76,8 @@ class TritonEngine(RemoteEngine):
         contract = kind(model, self.codec)
         await contract.probe()
         self._contract, self.capabilities = contract, contract.capabilities
-        return EngineInfo(self.assumed_context_length(), contract.vocab_size, "unknown")
+        length, size = self.assumed_context_length(), contract.vocab_size
+        return EngineInfo(length, size, "unknown", max_concurrency=_MAX_CONCURRENCY)
 
     def out_of_range(self, job: Job) -> dict[str, str]:
         return self._contract.out_of_range(job) if self._contract else {}

@@ -12,6 +12,7 @@ import tritonclient.grpc.aio as triton
 from tritonclient.utils import InferenceServerException
 
 from tokenport_adapters.errors import EngineError, EngineUnavailable, LoadError
+from tokenport_adapters.protocol import trace_headers
 from tokenport_adapters.registry import ReplicaSpec
 from tokenport_adapters.remote.triton.transport import Call, Tensors
 
@@ -34,13 +35,14 @@ class GrpcTransport:
                 raise LoadError(f"the files under tls cannot be used: '{file}' does not exist")
         self._name, self._model, self._version = spec.name, model, version
         self._headers = {"authorization": f"Bearer {spec.api_key}"} if spec.api_key else {}
+        certified = [("grpc.ssl_target_name_override", url.hostname)] if spec.address else []
         self._client = triton.InferenceServerClient(
-            url.netloc,
+            spec.target.netloc,
             ssl=url.scheme == "grpcs",
             root_certificates=tls.ca,
             certificate_chain=tls.cert,
             private_key=tls.key,
-            channel_args=_CHANNEL,
+            channel_args=[*_CHANNEL, *certified],
         )
 
     async def is_ready(self) -> bool:
@@ -61,8 +63,9 @@ class GrpcTransport:
             await getattr(self._client, f"{action}_model")(self._model, headers=self._headers)
 
     async def infer(self, call: Call) -> AsyncGenerator[Tensors, None]:
+        headers = self._headers | dict(trace_headers.get())
         # No triton_grpc_error header: with it, a decoupled model's error can crash Triton 2.51.
-        responses = self._client.stream_infer(self._one_request(call), headers=self._headers)
+        responses = self._client.stream_infer(self._one_request(call), headers=headers)
         try:
             with self._errors():
                 async for result, error in responses:

@@ -65,7 +65,7 @@ class TensorRtEngine(_TensorRt):
     title = "TensorRT-LLM engine"
     prefix = "runtime_"
     most = _SAMPLING.union(
-        ("ignore_eos", "stop_token_ids", "return_token_ids", "logprobs", "top_logprobs"),
+        ("ignore_eos", "stop_token_ids", "return_token_ids", "logprobs", "top_logprobs", "resume"),
         _FROM_CONTEXT_LOGITS,
         _FROM_GENERATION_LOGITS,
     )

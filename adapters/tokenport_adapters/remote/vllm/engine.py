@@ -18,7 +18,7 @@ from tokenport_adapters.remote.vllm import sampling
 
 log = logging.getLogger(__name__)
 
-_ALWAYS = sampling.SAMPLING_CAPABILITIES | sampling.ID_CAPABILITIES | {"cache_salt"}
+_ALWAYS = sampling.SAMPLING_CAPABILITIES | sampling.ID_CAPABILITIES | {"cache_salt", "resume"}
 _PATH = "/v1/completions"
 
 
@@ -39,8 +39,29 @@ class _Choice(Struct, gc=False):
     prompt_logprobs: list[dict[int, sampling.Ranked] | None] | None = None
 
 
+class _PromptDetails(Struct, gc=False):
+    cached_tokens: int | None = None
+
+
+class _Usage(Struct, gc=False):
+    prompt_tokens_details: _PromptDetails | None = None
+
+
 class _Completion(Struct, gc=False):
     choices: list[_Choice]
+    usage: _Usage | None = None
+
+    @property
+    def only_choice(self) -> _Choice:
+        if len(self.choices) != 1:
+            raise EngineError(f"it sent {len(self.choices)} choices in place of one")
+        return self.choices[0]
+
+    @property
+    def cached(self) -> int | None:
+        """Told only by a server that was started with --enable-prompt-tokens-details."""
+        details = self.usage.prompt_tokens_details if self.usage else None
+        return details.cached_tokens if details else None
 
 
 class _Card(Struct):
@@ -96,23 +117,27 @@ class VllmEngine(RemoteEngine):
 
     async def sample(self, job: Job) -> AsyncGenerator[Step, None]:
         if job.at_once:
-            yield _step([await self._complete(job)], job.logprobs)
+            reply = await self._complete(job)
+            yield _step([reply.only_choice], job.logprobs, reply.cached)
             return
         last: list[_Choice] = []
-        async with aclosing(self._http.events(_PATH, self._body(job, stream=True))) as batches:
+        cached = None
+        body = self._body(job, stream=True, stream_options={"include_usage": True})
+        async with aclosing(self._http.events(_PATH, body)) as batches:
             async for events in batches:
-                frames = (
+                frames = [
                     self._http.decode(data, _Completion) for data in events if data != b"[DONE]"
-                )
+                ]
                 choices = [choice for frame in frames for choice in frame.choices]
                 # The last tokens wait for the stream's end, so that its connection can be reused.
                 if last or any(choice.finish_reason for choice in choices):
                     last += choices
+                    cached = frames[-1].cached if frames else cached
                 elif choices:
                     yield _step(choices, job.logprobs)
         if not last:
             raise EngineUnavailable("its stream ended early")
-        yield _step(last, job.logprobs)
+        yield _step(last, job.logprobs, cached)
 
     async def score(self, job: Job) -> AsyncGenerator[Step, None]:
         scoring, prompt = job.scoring, job.prompt
@@ -123,7 +148,8 @@ class VllmEngine(RemoteEngine):
             prompt, 1, sampling=greedy, logprobs=scoring.next or None, cache_salt=job.cache_salt
         )
         scored = prompt[scoring.start :]
-        choice = await self._complete(one, prompt_logprobs=scoring.top if scored else None)
+        reply = await self._complete(one, prompt_logprobs=scoring.top if scored else None)
+        choice = reply.only_choice
         rows = (choice.prompt_logprobs or [])[scoring.start :]
         if len(rows) != len(scored):
             raise EngineError("it did not score the whole prompt")
@@ -149,14 +175,11 @@ class VllmEngine(RemoteEngine):
             body["cache_salt"] = sha256(job.cache_salt.encode()).hexdigest()
         return body
 
-    async def _complete(self, job: Job, **more: Any) -> _Choice:
-        choices = (await self._http.call(_PATH, _Completion, self._body(job, **more))).choices
-        if len(choices) != 1:
-            raise EngineError(f"it sent {len(choices)} choices in place of one")
-        return choices[0]
+    async def _complete(self, job: Job, **more: Any) -> _Completion:
+        return await self._http.call(_PATH, _Completion, self._body(job, **more))
 
     async def _first_alternatives(self, job: Job) -> Alternatives:
-        return _alternatives(await self._complete(job), job.logprobs or 0)
+        return _alternatives((await self._complete(job)).only_choice, job.logprobs or 0)
 
     async def _detokenize(self, ids: list[int]) -> str:
         body = {"model": self._model, "tokens": ids}
@@ -166,7 +189,7 @@ class VllmEngine(RemoteEngine):
         return str(reply["prompt"])
 
 
-def _step(choices: list[_Choice], count: int | None) -> Step:
+def _step(choices: list[_Choice], count: int | None, cached: int | None = None) -> Step:
     ids: list[int] = []
     entries: list[Logprob] = []
     for choice in choices:
@@ -178,7 +201,7 @@ def _step(choices: list[_Choice], count: int | None) -> Step:
             entries += [
                 Logprob(value, 0, sampling.likeliest(_by_id(top), count)) for value, top in rows
             ]
-    return Step(tuple(ids), tuple(entries))
+    return Step(tuple(ids), tuple(entries), cached=cached)
 
 
 def _alternatives(choice: _Choice, count: int) -> Alternatives:

@@ -1,0 +1,77 @@
+"""One request's use of its key's limits, and the headers in which OpenAI reports them."""
+
+import asyncio
+import math
+import secrets
+
+from tokenport.access.ledger import Balance, Charge
+from tokenport.access.limiter import Limiter
+from tokenport.config import KeyConfig
+from tokenport.errors import ApiError
+
+
+class Allowance:
+    def __init__(self, limiter: Limiter, key: KeyConfig, headers: dict[str, str]) -> None:
+        """Writes into the reply's `headers`."""
+        self._limiter, self._key, self._headers = limiter, key, headers
+        self._ticket = secrets.token_hex(8) if key.max_concurrency else ""
+        self._entered, self._charged = False, 0
+
+    async def enter(self) -> None:
+        """Before the body is read, so that a key past its limits costs next to nothing."""
+        key = self._key
+        if key.requests_per_minute or key.tokens_per_minute or key.max_concurrency:
+            await self._apply(Charge(requests=1, opens=self._ticket))
+            self._entered = True
+
+    async def charge_prompt(self, tokens: int) -> None:
+        if self._key.tokens_per_minute:
+            await self._apply(Charge(tokens=tokens))
+            self._charged = tokens
+
+    async def settle(self, tokens: int) -> None:
+        """`tokens` is all that the request used: its prompt too, if an engine took that up."""
+        owed = tokens - self._charged if self._key.tokens_per_minute else 0
+        if self._entered and (owed or self._ticket):
+            self._entered = False
+            # Shielded, since a client that leaves now must still give its place back.
+            await asyncio.shield(self._apply(Charge(tokens=owed, closes=self._ticket, forced=True)))
+
+    async def _apply(self, charge: Charge) -> None:
+        key = self._key
+        balance = await self._limiter.apply(key, charge)
+        self._report("requests", key.requests_per_minute, balance.requests)
+        self._report("tokens", key.tokens_per_minute, balance.tokens)
+        if balance.exceeded:
+            raise self._refusal(balance, charge)
+
+    def _report(self, what: str, limit: int | None, used: float) -> None:
+        if limit:
+            self._headers[f"x-ratelimit-limit-{what}"] = str(limit)
+            self._headers[f"x-ratelimit-remaining-{what}"] = str(max(0, int(limit - used)))
+            self._headers[f"x-ratelimit-reset-{what}"] = _duration(60 * used / limit)
+
+    def _refusal(self, balance: Balance, charge: Charge) -> ApiError:
+        assert balance.exceeded
+        limit: int = getattr(self._key, balance.exceeded)
+        message = f"Key '{self._key.name}' has reached its {balance.exceeded} of {limit}."
+        wanted = {
+            "requests_per_minute": balance.requests + 1,
+            "tokens_per_minute": balance.tokens + max(charge.tokens, 1),
+        }.get(balance.exceeded, limit)
+        wait: int | None = max(1, math.ceil(60 * (wanted - limit) / limit))
+        if charge.tokens > limit:
+            wait = None
+            message = (
+                f"The prompt has {charge.tokens} tokens, more than the tokens_per_minute of key "
+                f"'{self._key.name}', which is {limit}."
+            )
+        return ApiError(message, code="rate_limit_exceeded", status=429, retry_after=wait)
+
+
+def _duration(seconds: float) -> str:
+    """As OpenAI writes one: 20ms, 1.5s, 6m0s."""
+    minutes, milliseconds = divmod(math.ceil(1000 * seconds), 60_000)
+    if not minutes and 0 < milliseconds < 1000:
+        return f"{milliseconds}ms"
+    return f"{f'{minutes}m' if minutes else ''}{milliseconds / 1000:g}s"

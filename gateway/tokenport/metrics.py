@@ -1,0 +1,116 @@
+"""The Prometheus metrics. Every label value comes from the config or the code, never a client."""
+
+from collections import Counter as Tally
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+)
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
+_SECONDS_PER_TOKEN = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 5)
+_REPLICA = ("model", "replica")
+
+
+class Metrics:
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self._by_replica: list[Counter | Gauge | Histogram] = []
+        self._holders: Tally[tuple[str, str]] = Tally()
+
+        self.requests = self._counter(
+            "requests", "Requests that have ended.", (*_REPLICA, "route", "status")
+        )
+        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens, as usage counts them.")
+        self.generated_tokens = self._counter("generated_tokens", "Tokens sampled.")
+        self.failovers = self._counter("failovers", "Sequences moved away from a failed replica.")
+        self.cache_queries = self._counter(
+            "prefix_cache_queried_tokens", "Tokens looked up in a prefix cache that reports hits."
+        )
+        self.cache_hits = self._counter("prefix_cache_hit_tokens", "Of those, the tokens found.")
+        self.affinity_hits = self._counter(
+            "prefix_affinity_hits", "Requests sent to a replica that had seen their prefix."
+        )
+        self.duration = self._histogram(
+            "request_duration", "From a request's arrival to its end.", ("model", "route")
+        )
+        self.first_token = self._histogram(
+            "time_to_first_token", "From a request's arrival to a sequence's first token."
+        )
+        self.per_token = self._histogram(
+            "time_per_output_token",
+            "A sequence's mean time for each token after its first.",
+            buckets=_SECONDS_PER_TOKEN,
+        )
+        self.queue_wait = self._histogram("queue_wait", "From admission until an engine starts.")
+        self.running = self._gauge("sequences_running", "Sequences that an engine works on.")
+        self.waiting = self._gauge("sequences_waiting", "Sequences in the queue.", ("model",))
+        self.replica_up = self._gauge("replica_up", "1 while the replica takes new requests.")
+        self.model_up = self._gauge("model_up", "1 while some replica of it is up.", ("model",))
+        self.config_applied = self._gauge(
+            "config_last_reload_successful", "0 while the last reload stands refused.", ()
+        )
+        self.config_applied.set(1)
+        self.shared_limits_down = self._gauge(
+            "shared_limits_down", "1 while Redis or Valkey is configured and does not answer.", ()
+        )
+
+    def hold(self, model: str, replica: str) -> "ReplicaMeters":
+        self._holders[model, replica] += 1
+        return ReplicaMeters(self, model, replica)
+
+    def release(self, model: str, replica: str) -> None:
+        """Drops a replica's series with its last holder, since discovered ones come and go."""
+        self._holders[model, replica] -= 1
+        if not self._holders[model, replica]:
+            del self._holders[model, replica]
+            for metric in self._by_replica:
+                metric.remove_by_labels({"model": model, "replica": replica})
+
+    def _counter(self, name: str, text: str, labels: tuple[str, ...] = _REPLICA) -> Counter:
+        counter = Counter(f"tokenport_{name}_total", text, labels, registry=self.registry)
+        self._note(counter, labels)
+        return counter
+
+    def _gauge(self, name: str, text: str, labels: tuple[str, ...] = _REPLICA) -> Gauge:
+        gauge = Gauge(f"tokenport_{name}", text, labels, registry=self.registry)
+        self._note(gauge, labels)
+        return gauge
+
+    def _histogram(
+        self,
+        name: str,
+        text: str,
+        labels: tuple[str, ...] = _REPLICA,
+        buckets: tuple[float, ...] = _SECONDS,
+    ) -> Histogram:
+        name = f"tokenport_{name}_seconds"
+        histogram = Histogram(name, text, labels, registry=self.registry, buckets=buckets)
+        self._note(histogram, labels)
+        return histogram
+
+    def _note(self, metric: Counter | Gauge | Histogram, labels: tuple[str, ...]) -> None:
+        if "replica" in labels:
+            self._by_replica.append(metric)
+
+
+class ReplicaMeters:
+    """One replica's series, looked up once. They start at zero, so that no first event is lost."""
+
+    def __init__(self, metrics: Metrics, *labels: str) -> None:
+        self.prompt_tokens = metrics.prompt_tokens.labels(*labels)
+        self.generated_tokens = metrics.generated_tokens.labels(*labels)
+        self.failovers = metrics.failovers.labels(*labels)
+        self.cache_queries = metrics.cache_queries.labels(*labels)
+        self.cache_hits = metrics.cache_hits.labels(*labels)
+        self.affinity_hits = metrics.affinity_hits.labels(*labels)
+        self.first_token = metrics.first_token.labels(*labels)
+        self.per_token = metrics.per_token.labels(*labels)
+        self.queue_wait = metrics.queue_wait.labels(*labels)
+        self.running = metrics.running.labels(*labels)

@@ -1,0 +1,33 @@
+"""Keeps requests away from a replica that passes its health checks and yet fails them."""
+
+from time import monotonic
+
+_FAILURES = 3
+_FIRST_PAUSE = 2.0
+_LONGEST_PAUSE = 60.0
+
+
+class Breaker:
+    """Opens after some failures in a row. After each pause it lets one request through."""
+
+    def __init__(self) -> None:
+        self._failures = 0
+        self._pause = _FIRST_PAUSE
+        self._next_trial = 0.0
+
+    @property
+    def blocks(self) -> bool:
+        return self._failures >= _FAILURES and monotonic() < self._next_trial
+
+    def trying(self) -> None:
+        if self._failures >= _FAILURES and not self.blocks:
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+            self._next_trial = monotonic() + self._pause
+
+    def failed(self) -> None:
+        self._failures += 1
+        if self._failures == _FAILURES:
+            self._next_trial = monotonic() + self._pause
+
+    def succeeded(self) -> None:
+        self._failures, self._pause = 0, _FIRST_PAUSE

@@ -1,0 +1,52 @@
+"""One entry under a model's `replicas`, and the replicas that it stands for."""
+
+import asyncio
+
+from tokenport.config import ModelConfig, ReplicaConfig
+from tokenport.metrics import Metrics
+from tokenport.routing.replica import Replica
+from tokenport_adapters.protocol import Codec
+from tokenport_adapters.registry import ReplicaSpec, Tls
+
+
+def replica_spec(config: ReplicaConfig, model: ModelConfig, public_name: str) -> ReplicaSpec:
+    return ReplicaSpec(
+        name=config.name,
+        source=config.source or model.source,
+        options=config.options,
+        # A revision names a commit of the model's own repository, and of no other.
+        revision=model.revision if config.source in (None, model.source) else None,
+        context_length=model.context_length,
+        url=config.url,
+        model=config.model,
+        public_name=public_name,
+        api_key=config.api_key,
+        tls=Tls(**config.tls.model_dump()) if config.tls else Tls(),
+    )
+
+
+class Member:
+    def __init__(self, config: ReplicaConfig, spec: ReplicaSpec, metrics: Metrics) -> None:
+        self.config, self.spec = config, spec
+        # Made even where it is never started, so that a missing extra is found at once.
+        self.replicas = [Replica(config, spec, metrics)]
+        self.local = self.replicas[0].engine.local
+
+    def can_become(self, config: ReplicaConfig, spec: ReplicaSpec) -> bool:
+        """Whether the settings differ only in how it is routed to, so that its engines can stay."""
+        ours = self.config
+        return (config.engine, config.discover, spec) == (ours.engine, ours.discover, self.spec)
+
+    def configure(self, config: ReplicaConfig) -> None:
+        self.config = config
+        for replica in self.replicas:
+            replica.config = config
+
+    async def start(self, codec: Codec | None) -> None:
+        await self.replicas[0].start(codec)
+
+    async def retire(self) -> None:
+        await asyncio.gather(*(replica.retire() for replica in self.replicas))
+
+    async def close(self) -> None:
+        await asyncio.gather(*(replica.close() for replica in self.replicas))

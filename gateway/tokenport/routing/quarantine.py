@@ -1,0 +1,24 @@
+"""Prompts under which replicas died, kept out for a while so that a retry kills no more."""
+
+from collections.abc import Iterable
+from time import monotonic
+
+from tokenport_adapters.protocol import Job
+
+SECONDS = 300
+_MOST_PROMPTS = 4096
+
+
+class Quarantine:
+    def __init__(self) -> None:
+        self._until: dict[int, float] = {}
+
+    def add(self, job: Job) -> None:
+        self._until.setdefault(hash(tuple(job.prompt)), monotonic() + SECONDS)
+
+    def holds(self, jobs: Iterable[Job]) -> bool:
+        for prompt, until in list(self._until.items()):
+            if until > monotonic() and len(self._until) <= _MOST_PROMPTS:
+                break
+            del self._until[prompt]
+        return bool(self._until) and any(hash(tuple(job.prompt)) in self._until for job in jobs)

@@ -1,0 +1,48 @@
+"""What a client is told when no replica can take its request."""
+
+from tokenport.errors import ApiError
+from tokenport.routing import quarantine
+from tokenport.routing.replica import Replica
+
+_SPELLINGS = {
+    "prompt_logprobs": "Scoring a prompt (echo with logprobs, prompt_logprobs or /v1/logprobs)",
+    "prompt_logprobs+temperature": "Scoring a prompt at a temperature",
+    "return_token_ids": "return_token_ids (which skip_special_tokens: false needs too)",
+    "prompt": "This prompt",
+}
+
+
+def unavailable(model: str, replicas: list[Replica]) -> ApiError:
+    states = "; ".join(
+        f"'{replica.name}' is {status.state}" + (f" ({status.reason})" if status.reason else "")
+        for replica in replicas
+        for status in [replica.status]
+    )
+    why = states or "DNS lists none"
+    message = f"No replica of model '{model}' can serve this request now: {why}."
+    return ApiError(message, code="model_unavailable", status=503, retry_after=2)
+
+
+def unsupported(model: str, refused: dict[Replica, dict[str, str]]) -> ApiError:
+    # If no one field is lacking everywhere, it is their combination that no replica has.
+    names = [set(gaps) for gaps in refused.values()]
+    fields = sorted(set.intersection(*names))[:1] or sorted(set.union(*names))
+    what = " with ".join(_SPELLINGS.get(field, field) for field in fields)
+    why = "; ".join(
+        f"replica '{replica.name}' ({replica.config.engine}) {', '.join(gaps.values())}"
+        for replica, gaps in refused.items()
+    )
+    return ApiError(
+        f"{what} is not available for model '{model}': {why}. "
+        "Change the request, or add a replica whose engine can honour it.",
+        fields[0].partition("=")[0].rpartition("+")[2],
+        code="unsupported_parameter",
+    )
+
+
+def quarantined(model: str) -> ApiError:
+    message = (
+        f"Two replicas of model '{model}' went down in turn while they had this prompt, which may "
+        f"be the cause. It is refused for {quarantine.SECONDS} seconds from then."
+    )
+    return ApiError(message, code="prompt_quarantined", status=503)
