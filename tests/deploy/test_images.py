@@ -1,0 +1,93 @@
+"""No image is built. The Dockerfile's own commands are run in a new folder instead."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.chain import ChainEngine
+from tests.support.gateway import free_port, run_cli, smol_config
+from tests.support.http import Client
+from tests.support.parts import ROOT, SMOL, fetch, gguf
+from tests.support.servers import conda_programs, running
+
+DEPLOY = ROOT / "deploy"
+KEYS = {"TOKENPORT_API_KEY": "sk-a", "TOKENPORT_ADMIN_KEY": "sk-b"}
+
+
+def instructions(stage):
+    """Those of one stage, each as its name and the rest of its line."""
+    text = (DEPLOY / "Dockerfile").read_text().split(f" AS {stage}\n")[1].split("\nFROM ")[0]
+    return [line.split(" ", 1) for line in text.splitlines() if line and not line.startswith("#")]
+
+
+class Image:
+    def __init__(self, folder):
+        self._source, self._config = folder / "src", folder / "config.yaml"
+        self._source.mkdir()
+        self.venv = folder / "venv"
+        path = [self.venv / "bin", Path(sys._base_executable).parent, os.environ["PATH"]]
+        self._variables = {"VIRTUAL_ENV": str(self.venv), "PATH": os.pathsep.join(map(str, path))}
+
+    def build(self, stage):
+        for name, rest in instructions(stage):
+            if name == "COPY":
+                for each in rest.split()[:-1]:
+                    assert f"!{each}\n" in (DEPLOY / "Dockerfile.dockerignore").read_text()
+                    copy = shutil.copytree if (ROOT / each).is_dir() else shutil.copy
+                    copy(ROOT / each, self._source / each)
+            elif name == "RUN" and not rest.startswith("apt-get"):
+                variables = {**os.environ, **self._variables}
+                fetch(rest, "sh", "-c", rest, cwd=self._source, env=variables)
+
+    def check_that_it_serves(self, *replicas, **settings):
+        """By the image's own start and health commands, on loopback and a free port."""
+        runtime, port = dict(instructions("runtime")), free_port()
+        self._config.write_text(yaml.safe_dump(smol_config(*replicas, **settings)))
+        here = {"/etc/tokenport/config.yaml": self._config, "0.0.0.0": "127.0.0.1"}
+        words = json.loads(runtime["ENTRYPOINT"]) + json.loads(runtime["CMD"])
+        command = [*(here.get(word, word) for word in words), "--port", port]
+        health = json.loads(runtime["HEALTHCHECK"].split("CMD")[1].replace("8000", str(port)))
+        url = f"http://127.0.0.1:{port}"
+        with running(command, f"{url}/ready", self._variables):
+            subprocess.run(health, env=self._variables, check=True)
+            for replica in replicas:
+                choice = Client(url, f"smol@{replica['name']}").complete("a", ignore_eos=True)
+                assert choice["finish_reason"] == "length"
+
+
+def test_the_commands_of_both_images_install_a_gateway_that_serves(tmp_path):
+    file, image = gguf(SMOL), Image(tmp_path)
+    image.build("build-gateway")
+    assert not list(image.venv.glob("lib/*/site-packages/torch"))
+    with ChainEngine() as engine:
+        shared = {"url": f"redis://127.0.0.1:{free_port()}"}
+        image.check_that_it_serves(engine.replica("remote"), shared_limits=shared)
+    image.build("build-engines")
+    image.check_that_it_serves({"name": "torch"}, {"name": "gguf", "source": str(file)})
+    shutil.rmtree(image.venv)
+
+
+@pytest.mark.parametrize("stage", ["gateway", "engines"])
+def test_each_image_runs_as_the_user_that_the_chart_names(stage):
+    values = yaml.safe_load((DEPLOY / "helm" / "tokenport" / "values.yaml").read_text())
+    assert instructions(stage)[-1] == ["USER", str(values["podSecurityContext"]["runAsUser"])]
+
+
+def test_compose_accepts_its_file_and_the_gateway_its_config():
+    program = conda_programs("docker-compose", "docker-compose") / "docker-compose"
+    command = [program, "--profile", "gpu", "config", "--format", "json"]
+    variables = {**os.environ, **KEYS}
+    printed = subprocess.check_output(command, cwd=DEPLOY / "compose", env=variables)
+    services = json.loads(printed)["services"]
+    mounts = [each for service in services.values() for each in service.get("volumes", ())]
+    assert [Path(each["source"]).exists() for each in mounts if each["type"] == "bind"] == [
+        True
+    ] * 3
+    file = Path(services["gateway"]["volumes"][0]["source"], "config.yaml")
+    assert run_cli("check", file, env=services["gateway"]["environment"]).returncode == 0
