@@ -20,7 +20,7 @@ def beside_the_transformers_worker(spare):
         yield gateway, worker.kill
 
 
-def test_seeded_text_that_loses_its_transformers_worker_ends_the_same_on_llamacpp_spare():
+def test_seeded_text_that_loses_its_transformers_worker_ends_the_same_on_llamacpp():
     sampling = {"seed": 7, "top_p": 0.95, "frequency_penalty": 0.5}
     with beside_the_transformers_worker(llamacpp_spare()) as (gateway, kill):
         unbroken = gateway.complete(model="smol@transformers", **FIELDS, **sampling)
