@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from tests.support import scripted as scripted_engine
-from tests.support.gateway import attached, serving
+from tests.support.gateway import serving, smol_config
 from tests.support.parts import GPT2, SMOL, gguf, hub_model
 from tests.support.servers import llama_server, vllm_server
 from tests.support.triton import MODELS, triton_server
@@ -35,7 +35,17 @@ def _serve_smol_and_gpt2(engine, source):
         short: {"source": name, "replicas": [{"engine": engine, "source": str(source(name))}]}
         for short, name in (("smol", SMOL), ("gpt2", GPT2))
     }
-    return serving(config={"models": models})
+    return serving(config=_with_tools({"models": models}))
+
+
+def _with_tools(config):
+    """Adds SmolLM2 again as `tools`, since its own template has none."""
+    config["models"]["tools"] = {**config["models"]["smol"], "chat_template": "chatml-tools"}
+    return config
+
+
+def _attach(replica):
+    return serving(config=_with_tools(smol_config(replica)))
 
 
 @pytest.fixture(scope="session")
@@ -89,17 +99,17 @@ def triton():
 
 @pytest.fixture(scope="session")
 def vllm_gateway(vllm_url):
-    with attached({"engine": "vllm", "url": f"{vllm_url}/v1/"}) as gateway:
+    with _attach({"engine": "vllm", "url": f"{vllm_url}/v1/"}) as gateway:
         yield gateway
 
 
 @pytest.fixture(scope="session")
 def llama_server_gateway(llama_server_url):
-    with attached({"engine": "llamacpp", "url": llama_server_url}) as gateway:
+    with _attach({"engine": "llamacpp", "url": llama_server_url}) as gateway:
         yield gateway
 
 
 @pytest.fixture(scope="session")
 def triton_gateway(triton):
-    with attached({"engine": "triton", "url": triton.grpc, "model": "engine"}) as gateway:
+    with _attach({"engine": "triton", "url": triton.grpc, "model": "engine"}) as gateway:
         yield gateway

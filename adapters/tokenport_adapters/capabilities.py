@@ -6,13 +6,14 @@ _NEUTRAL = Sampling()
 # Every engine takes a temperature, so it is no capability.
 _SAMPLING = tuple(name for name in Sampling.__struct_fields__ if name != "temperature")
 
-RESUMING = frozenset({"resume", "resume+penalty"})
-"""Going on after `Job.output`; and doing so under a penalty that tells output from prompt."""
+RESUMING = frozenset({"resume", "resume+penalty", "resume+grammar"})
+"""Going on after `Job.output`; and doing so under a rule that tells output from prompt."""
 
 CAPABILITIES = frozenset(
     {
         *_SAMPLING,
         *RESUMING,
+        "structured_outputs",
         "seed",
         "ignore_eos",
         "stop_token_ids",
@@ -33,6 +34,7 @@ def needs(job: Job) -> set[str]:
     """The capabilities without which the job's answer would be wrong. Neutral values need none."""
     scoring, sampling = job.scoring, job.sampling
     wanted = {
+        "structured_outputs": job.grammar,
         "seed": job.seeded,
         "ignore_eos": job.ignore_eos,
         "stop_token_ids": job.stop_token_ids,
@@ -45,6 +47,7 @@ def needs(job: Job) -> set[str]:
         "prompt_logprobs+temperature": scoring and scoring.temperature != 1,
         "next": scoring and scoring.next,
         "resume": job.output,
+        "resume+grammar": job.output and job.grammar,
         "resume+penalty": job.output and (sampling.frequency_penalty or sampling.presence_penalty),
     }
     return changed_fields(sampling) | {name for name, needed in wanted.items() if needed}

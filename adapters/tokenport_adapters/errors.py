@@ -19,3 +19,10 @@ class JobNotStarted(EngineUnavailable):
 
 class JobRefused(EngineError):
     """The job itself cannot be completed, on this engine or any other."""
+
+
+def no_token_left(position: int) -> JobRefused:
+    return JobRefused(
+        "allowed_token_ids, bad_words, min_tokens and any grammar together leave no token to "
+        f"choose at output position {position}"
+    )

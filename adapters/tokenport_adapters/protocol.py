@@ -47,6 +47,17 @@ class Scoring(Struct, frozen=True):
     """Whether every rank is wanted, and not only whether it is 1."""
 
 
+class Grammar(Struct, frozen=True):
+    """What the output must match. An end token is allowed just where it is complete."""
+
+    lark: str
+    """In llguidance's dialect, and known to compile."""
+    field: str
+    """The request field that it came from."""
+    schemas: tuple[str, ...] | None = ()
+    """The JSON schemas inside it, as text; None if they are not known."""
+
+
 class Job(Struct, frozen=True, omit_defaults=True):
     """One sequence for an engine to run. Every value is already validated and resolved."""
 
@@ -56,6 +67,7 @@ class Job(Struct, frozen=True, omit_defaults=True):
     output: tuple[int, ...] = ()
     """Ids already delivered, when a sequence is resumed."""
     sampling: Sampling = Sampling()
+    grammar: Grammar | None = None
     seed: int = 0
     """64 bits, particular to this prompt and choice."""
     seeded: bool = False
@@ -165,6 +177,7 @@ class Engine(Protocol):
         """Loads the model, or raises `LoadError` if waiting would not help.
 
         Only a local engine can be started without a codec, when its file holds the vocabulary.
+        This is then called again, with the codec.
         """
 
     def out_of_range(self, job: Job) -> dict[str, str]:

@@ -59,6 +59,7 @@ class Limits(Fields):
     max_body_bytes: PositiveInt = 32 * 2**20
     max_json_depth: int = Field(64, ge=8, le=256)
     max_text_chars: PositiveInt = 4_000_000
+    max_grammar_chars: PositiveInt = 200_000
     max_sequences: PositiveInt = 2048
     max_queued_sequences: PositiveInt = 16_384
     max_top_logprobs: PositiveInt = 20
@@ -107,6 +108,8 @@ class ModelConfig(Fields):
     context_length: PositiveInt | None = None
     eos_token_ids: TokenIds | None = None
     allow_control_tokens: bool = False
+    tool_parser: Literal["hermes", "llama3_json", "mistral", "none"] | None = None
+    reasoning_parser: Literal["deepseek_r1", "qwen3", "mistral", "none"] | None = None
     replicas: list[ReplicaConfig] = Field(default_factory=lambda: [ReplicaConfig()], min_length=1)
 
     @model_validator(mode="after")

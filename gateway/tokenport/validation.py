@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import cache
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
@@ -27,10 +28,16 @@ class Fields(BaseModel):
             return data
         given = {name: value for name, value in data.items() if value is not None}
         if info.context != IGNORE_UNKNOWN:
+            known = _names(cls)
             for name in given:
-                if name not in cls.__pydantic_fields__:
-                    raise unknown_name(name, cls.__pydantic_fields__)
+                if name not in known:
+                    raise unknown_name(name, sorted(known))
         return given
+
+
+@cache
+def _names(model: type[BaseModel]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in model.model_fields.items())
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,9 @@
 """One suite for every adapter: each test here runs on each real engine, through the gateway.
 
-A test marked `declined(field, by=[...])` must, on those engines, meet a refusal of that field.
+A test marked `declined(*fields, by=[...])` must, on those engines, meet a refusal of one of them.
 """
 
+import openai
 import pytest
 
 from tests.support.http import Unsuccessful
@@ -18,14 +19,13 @@ def engine(request):
 @pytest.hookimpl(wrapper=True)
 def pytest_pyfunc_call(pyfuncitem):
     marks = pyfuncitem.iter_markers("declined")
-    fields = [
-        mark.args[0] for mark in marks if pyfuncitem.callspec.params["engine"] in mark.kwargs["by"]
-    ]
+    engine = pyfuncitem.callspec.params["engine"]
+    fields = [field for mark in marks if engine in mark.kwargs["by"] for field in mark.args]
     if not fields:
         return (yield)
-    with pytest.raises(Unsuccessful) as caught:
+    with pytest.raises((Unsuccessful, openai.BadRequestError)) as caught:
         yield
-    error = caught.value.error
-    assert (caught.value.status, error["code"]) == (400, "unsupported_parameter")
+    error = caught.value.body
+    assert (caught.value.status_code, error["code"]) == (400, "unsupported_parameter")
     assert error["param"] in fields
     return True

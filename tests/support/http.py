@@ -95,7 +95,7 @@ class Client:
 class Unsuccessful(AssertionError):
     def __init__(self, response):
         super().__init__(f"{response.status_code}: {response.read().decode()}")
-        self.status, self.error = response.status_code, response.json()["error"]
+        self.status_code, self.body = response.status_code, response.json()["error"]
 
 
 def _expect_success(response):
@@ -126,8 +126,10 @@ def _add(total, part):
         if isinstance(value, dict):
             total[key] = total.get(key) or {}
             _add(total[key], value)
-        elif key in total and (isinstance(value, list) or key in ("text", "content")):
-            total[key] = total[key] + value
+        elif key in total and (
+            isinstance(value, list) or key in ("text", "content", "reasoning_content")
+        ):
+            total[key] = total[key] + value if total[key] and value else total[key] or value
         elif value is not None or key not in total:
             total[key] = value
 

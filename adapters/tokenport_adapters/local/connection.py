@@ -9,6 +9,7 @@ import msgspec
 
 from tokenport_adapters.child import describe_exit, frame, read_frame, spawn
 from tokenport_adapters.errors import EngineError, EngineUnavailable, JobRefused, LoadError
+from tokenport_adapters.guide import Pieces
 from tokenport_adapters.local.messages import (
     Cancel,
     Command,
@@ -19,7 +20,7 @@ from tokenport_adapters.local.messages import (
     Report,
     Submit,
 )
-from tokenport_adapters.protocol import EngineInfo, Job, Step
+from tokenport_adapters.protocol import Codec, EngineInfo, Job, Step
 
 _decode_report = msgspec.msgpack.Decoder(Report).decode
 
@@ -37,7 +38,7 @@ class WorkerConnection:
         self._outbox: list[Command] = []
         self._ending = ""
         self._reports = 0
-        self._owes_report = False
+        self._owes_report = self._taught = False
 
     @classmethod
     async def open(cls) -> "WorkerConnection":
@@ -55,6 +56,12 @@ class WorkerConnection:
             raise LoadError(reply.message)
         info: EngineInfo = reply.info
         return info
+
+    def teach(self, codec: Codec) -> None:
+        """Sends the vocabulary, once, for the sake of grammars."""
+        if not self._taught:
+            self._taught = True
+            self._post(Pieces.of(codec))
 
     async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
         key = next(self._keys)

@@ -28,11 +28,14 @@ class LocalEngine:
         self.info: EngineInfo | None = None
         self._load = Load(loader, spec)
         self._step_timeout = options.step_timeout
+        self._codec: Codec | None = None
         self._worker: WorkerConnection | None = None
         self._supervisor: asyncio.Task[None] | None = None
 
     async def start(self, codec: Codec | None) -> None:
-        self._supervisor = asyncio.create_task(self._supervise(await self._start_worker()))
+        self._codec = codec
+        if not self._supervisor:
+            self._supervisor = asyncio.create_task(self._supervise(await self._start_worker()))
 
     async def close(self) -> None:
         self.status = Status("down", "shut down")
@@ -49,6 +52,8 @@ class LocalEngine:
     def generate(self, job: Job) -> AsyncGenerator[Step, None]:
         if self._worker is None or self.status.state != "ready":
             raise JobNotStarted("its worker process is not running")
+        if job.grammar and self._codec:
+            self._worker.teach(self._codec)
         return self._worker.generate(job)
 
     async def _start_worker(self) -> WorkerConnection:

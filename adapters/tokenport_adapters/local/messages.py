@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from tokenport_adapters.guide import Pieces
 from tokenport_adapters.protocol import EngineInfo, Job, Step
 from tokenport_adapters.registry import ReplicaSpec
 
@@ -39,5 +40,6 @@ class Failure(NamedTuple):
     """The job is at fault, not the engine."""
 
 
-Command = Submit | Cancel
+Command = Submit | Cancel | Pieces
+"""The vocabulary comes before the first job that has a grammar."""
 Report = list[tuple[int, Step | Failure]]

@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 
-from tokenport_adapters.errors import JobRefused
+from tokenport_adapters.errors import no_token_left
 from tokenport_adapters.local.arrays import Array, beside, copy_as_float64, library, log_softmax
 from tokenport_adapters.local.filters import apply_filters
 from tokenport_adapters.local.logprobs import describe
@@ -14,18 +14,19 @@ from tokenport_adapters.protocol import Job, Logprob
 _BLOCK = 128
 
 
-def sample(logits: Array, job: Job, output: list[int]) -> tuple[int, Logprob | None]:
-    """The token after `output`, and its logprob if the job wants one."""
+def sample(
+    logits: Array, job: Job, output: list[int], forbidden: Array | None = None
+) -> tuple[int, Logprob | None]:
+    """The token after `output`, and its logprob if wanted. `forbidden` is a grammar's mask."""
     sampling = job.sampling
     scores = copy_as_float64(logits)
     _mask(scores, job, output)
+    if forbidden is not None:
+        scores[beside(scores, forbidden, "bool")] = -math.inf
     _penalise(scores, job, output)
     best = int(scores.argmax())
     if scores[best] == -math.inf:
-        raise JobRefused(
-            "allowed_token_ids, bad_words and min_tokens together leave no token to choose "
-            f"at output position {len(output)}"
-        )
+        raise no_token_left(len(output))
     if sampling.temperature == 0:
         token = best
     else:

@@ -5,6 +5,7 @@ from bisect import insort
 from collections.abc import Callable
 
 from tokenport_adapters.errors import EngineError, JobRefused
+from tokenport_adapters.guide import Lexicon
 from tokenport_adapters.local.arrays import Array
 from tokenport_adapters.local.messages import Failure, Report
 from tokenport_adapters.local.runner import Feed, Runner
@@ -20,6 +21,7 @@ _WORTH_WAITING = 16
 
 class Scheduler:
     def __init__(self, runner: Runner, send: Callable[[Report], None]) -> None:
+        self.lexicon: Lexicon | None = None
         self._runner = runner
         self._send = send
         self._slots = Slots(runner)
@@ -34,7 +36,7 @@ class Scheduler:
         return bool(self._sequences)
 
     def submit(self, key: int, job: Job) -> None:
-        sequence = Sequence(key, job)
+        sequence = Sequence(key, job, self.lexicon)
         if sequence.first_row >= sequence.goal:
             self._report.append((key, Step(finish="length")))
         else:

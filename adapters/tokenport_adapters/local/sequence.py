@@ -1,5 +1,8 @@
 """One job inside the worker: which logits it still needs, and what it makes of them."""
 
+from functools import cached_property
+
+from tokenport_adapters.guide import Guide, Lexicon
 from tokenport_adapters.local.arrays import Array, log_softmax
 from tokenport_adapters.local.logprobs import alternatives, check_logits, score
 from tokenport_adapters.local.sampler import sample
@@ -7,10 +10,11 @@ from tokenport_adapters.protocol import FinishReason, Job, Logprob, Step
 
 
 class Sequence:
-    def __init__(self, key: int, job: Job) -> None:
+    def __init__(self, key: int, job: Job, lexicon: Lexicon | None) -> None:
         self.key = key
         self.job = job
         self.tokens = [*job.prompt, *job.output]
+        self._lexicon = lexicon
         self._output = list(job.output)
         self._unscored = job.scoring.start if job.scoring else len(job.prompt)
         self._samples = len(job.output) < job.max_tokens
@@ -31,6 +35,12 @@ class Sequence:
         """The first position whose logits are needed, so all before it may come from a cache."""
         return (self._unscored if self._unscored < len(self.job.prompt) else len(self.tokens)) - 1
 
+    @cached_property
+    def _guide(self) -> Guide:
+        """Not made before it is needed, since thousands of sequences may be waiting."""
+        assert self._lexicon
+        return Guide(self._lexicon, self.job)
+
     def advance(self, logits: Array, end: int) -> Step:
         """Uses the logits of the positions just before `end`."""
         check_logits(logits)
@@ -44,7 +54,8 @@ class Sequence:
             likeliest, self._next_count = alternatives(last, self._next_count)[0], 0
         if not self._samples:
             return Step(scores=scores, next=likeliest, finish="length")
-        token, logprob = sample(logits[-1], job, self._output)
+        forbidden = self._guide.forbidden(self._output, logits.shape[-1]) if job.grammar else None
+        token, logprob = sample(logits[-1], job, self._output, forbidden)
         self.tokens.append(token)
         self._output.append(token)
         return Step((token,), (logprob,) if logprob else (), scores, likeliest, self._finish(token))

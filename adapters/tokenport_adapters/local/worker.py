@@ -11,6 +11,7 @@ import numpy as np
 
 from tokenport_adapters.child import Channel
 from tokenport_adapters.errors import LoadError
+from tokenport_adapters.guide import Lexicon, Pieces
 from tokenport_adapters.local.messages import Command, Load, Loaded, LoadFailed, Submit
 from tokenport_adapters.local.runner import Runner
 from tokenport_adapters.local.scheduler import Scheduler
@@ -55,6 +56,8 @@ def _schedule(scheduler: Scheduler, inbox: SimpleQueue[list[Command]]) -> None:
         for command in commands:
             if isinstance(command, Submit):
                 scheduler.submit(command.key, command.job)
+            elif isinstance(command, Pieces):
+                scheduler.lexicon = Lexicon(command)
             else:
                 scheduler.cancel(command.key)
         scheduler.step()

@@ -5,16 +5,21 @@ logprobs but has all ids. So this asks for a few tokens at a time, unstreamed, w
 cache makes cheap, and asks again for any logprob that is missing.
 """
 
+import asyncio
 import json
 import math
 from collections.abc import AsyncGenerator
+from functools import cached_property
 from typing import Any
 from urllib.parse import urlencode
 
+import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
-from tokenport_adapters.errors import EngineError
+from tokenport_adapters.errors import EngineError, no_token_left
+from tokenport_adapters.guide import Guide, Lexicon, Pieces
 from tokenport_adapters.protocol import Alternatives, EngineInfo, Job, Logprob, Step
 from tokenport_adapters.registry import Adapter, ReplicaSpec
 from tokenport_adapters.remote import vocabulary
@@ -26,6 +31,7 @@ CAPABILITIES = frozenset(
         *("bad_words", "min_tokens", "logit_bias", "repetition_penalty"),
         *("min_p", "top_k", "top_p", "typical_p", "seed", "ignore_eos", "stop_token_ids"),
         *("return_token_ids", "logprobs", "top_logprobs", "prompt_logprobs", "next", "resume"),
+        *("structured_outputs", "resume+grammar"),
     }
 )
 # Every setting that the server's own flags could otherwise change.
@@ -42,6 +48,7 @@ _NEUTRAL = {
     "chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}),
 }
 _FORCING_BIAS = 1000
+_LIFT = 200
 _FIRST_SEARCH = 256
 
 
@@ -122,11 +129,44 @@ class LlamaServerEngine(RemoteEngine):
             return {"next": "cannot look past a prompt that fills its context"}
         return {}
 
-    async def sample(self, job: Job) -> AsyncGenerator[Step, None]:
+    def sample(self, job: Job) -> AsyncGenerator[Step, None]:
+        return self._sample_guided(job) if job.grammar else self._sample(job, self._sampling(job))
+
+    async def _sample_guided(self, job: Job) -> AsyncGenerator[Step, None]:
+        """A token a call, under our own mask: the server's grammar starts anew with every call."""
+        guide = await asyncio.to_thread(lambda: Guide(self._lexicon, job))
+        while True:
+            biases = await asyncio.to_thread(self._masking_biases, job, guide)
+            fields = self._sampling(job) | {"n_predict": 1, "logit_bias": biases}
+            before = len(job.output)
+            async for step in self._sample(job, fields):
+                job = replace(job, output=job.output + step.ids)
+                yield step
+            if len(job.output) == before:
+                return
+
+    @cached_property
+    def _lexicon(self) -> Lexicon:
+        return Lexicon(Pieces.of(self.codec))
+
+    def _masking_biases(self, job: Job, guide: Guide) -> list[tuple[int, float | bool]]:
+        assert self.info
+        forbidden = guide.forbidden(job.output, self.info.vocab_size)
+        forbidden[job.banned_after(job.output)] = True
+        allowed, own = np.flatnonzero(~forbidden).tolist(), dict(job.sampling.logit_bias)
+        if not allowed:
+            raise no_token_left(len(job.output))
+        sampling = job.sampling
+        # Lifting the few is far less to send than banning the many, and is the same, unless a
+        # penalty scales the lift or a high temperature wears it down.
+        can_lift = sampling.repetition_penalty == 1 and sampling.temperature <= 2 and not own
+        if can_lift and 2 * len(allowed) < len(forbidden):
+            return [(token, _LIFT) for token in allowed]
+        return list((own | dict.fromkeys(np.flatnonzero(forbidden).tolist(), False)).items())
+
+    async def _sample(self, job: Job, fields: dict[str, Any]) -> AsyncGenerator[Step, None]:
         context, top = [*job.prompt, *job.output], job.logprobs
-        reply = await self._complete(
-            context, **self._sampling(job), n_probs=0 if top is None else top or 1
-        )
+        reply = await self._complete(context, **fields, n_probs=0 if top is None else top or 1)
         yield Step(cached=reply.timings.cache_n)
         if top is None:
             yield Step(tuple(reply.tokens))

@@ -1,40 +1,66 @@
 """POST /v1/chat/completions"""
 
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 from tokenport.api import replies
+from tokenport.api.constraints import output_grammar, reply_shape
 from tokenport.api.exchange import Exchange
 from tokenport.api.inputs import chat_text
-from tokenport.api.messages import conversation
+from tokenport.api.messages import conversation, new_call_id
 from tokenport.api.requests import ChatRequest
 from tokenport.api.respond import Responder
+from tokenport.errors import ApiError
 from tokenport.generation.limits import check_alternatives, check_sequences
 from tokenport.generation.model import Model
 from tokenport.generation.output import Delta
 from tokenport.generation.prepare import Plan, prepare
 from tokenport.generation.prompts import text_prompt
+from tokenport.text.grammar.check import GrammarChecker
+from tokenport.text.reply.calls import Call
 
 
 async def chat(exchange: Exchange, request: ChatRequest) -> None:
     """Write the next message of a conversation."""
     target = exchange.hold(request.model)
-    plan = await exchange.prepare(target, lambda: _plan(target.model, request), request.candidates)
+    work = partial(_plan, target.model, request, exchange.service.grammars)
+    plan = await exchange.prepare(target, work, request.candidates, bool(request.constrained_by))
     lease = await exchange.admit(target, plan.jobs)
     await ChatResponder(target, request, plan, lease).send(exchange)
 
 
-def _plan(model: Model, request: ChatRequest) -> Plan:
+def _plan(model: Model, request: ChatRequest, grammars: GrammarChecker) -> Plan:
     check_alternatives(request.top_logprobs, model.limits, "top_logprobs")
     check_alternatives(request.prompt_logprobs, model.limits, "prompt_logprobs")
     check_sequences(request.candidates, model.limits, "n")
-    text = chat_text(model, conversation(request.messages, request.chat_template_kwargs), request)
+    tools = [tool.for_template() for tool in request.tools]
+    chat = conversation(model, request.messages, _variables(model, request), tools)
+    text = chat_text(model, chat, request)
     must_fit = request.truncate_prompt_tokens is None
     prompt = text_prompt(
         model, text, "messages", request.add_special_tokens, offsets=False, must_fit=must_fit
     )
     wanted = request.wanted(request.top_logprobs if request.logprobs else None)
+    continued = chat.messages[-1]["content"] if request.continue_final_message else None
+    shape = reply_shape(model, request, text.string, continued)
+    wanted = replace(wanted, shape=shape, grammar=output_grammar(model, request, grammars, shape))
     return prepare(model, [prompt], request, wanted, model.context_length)
+
+
+def _variables(model: Model, request: ChatRequest) -> dict[str, Any]:
+    if request.reasoning_effort is None:
+        return request.chat_template_kwargs
+    if not model.text.chat.reads("reasoning_effort"):
+        raise ApiError(
+            "This model's chat template does not read reasoning_effort; remove it. A template's "
+            "own switches, such as enable_thinking, go in chat_template_kwargs.",
+            "reasoning_effort",
+            code="unsupported_parameter",
+        )
+    return {**request.chat_template_kwargs, "reasoning_effort": request.reasoning_effort}
 
 
 class ChatResponder(Responder):
@@ -43,16 +69,34 @@ class ChatResponder(Responder):
 
     def choice(self, delta: Delta) -> replies.ChatChoice:
         choice = replies.ChatChoice(**self.shared_fields(delta))
+        message = replies.ChatMessage(delta.text)
+        if delta.reasoning:
+            message.reasoning_content = delta.reasoning
+        if delta.calls:
+            message.content = delta.text or None
+            message.tool_calls = [self._tool_call(delta.index, call) for call in delta.calls]
         if self.request.stream:
-            choice.delta = replies.ChatMessage(delta.text)
+            choice.delta = message
         else:
-            choice.message = replies.ChatMessage(delta.text, "assistant", None)
+            message.role, message.refusal, choice.message = "assistant", None, message
         if self.plan.wanted.logprobs is not None:
             pairs = zip(delta.ids, delta.logprobs, strict=True)
             choice.logprobs = replies.ChatLogprobs(
                 [self.speller.chat_token(*pair) for pair in pairs]
             )
         return choice
+
+    def _tool_call(self, choice: int, call: Call) -> replies.ToolCallReply:
+        function = replies.CalledFunction(call.name, call.arguments)
+        written = replies.ToolCallReply(new_call_id(self.model), function)
+        if self.request.stream:
+            written.index = self._calls_sent[choice]
+            self._calls_sent[choice] += 1
+        return written
+
+    @cached_property
+    def _calls_sent(self) -> Counter[int]:
+        return Counter()
 
     def opening(self, delta: Delta) -> Iterator[replies.ChatCompletion]:
         # A chunk of its own: OpenAI's SDK counts the logprobs of a choice's first chunk twice.

@@ -1,8 +1,11 @@
 """POST /v1/completions"""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tokenport.api import replies
+from tokenport.api.constraints import output_grammar
 from tokenport.api.exchange import Exchange
 from tokenport.api.inputs import each_prompt
 from tokenport.api.requests import CompletionRequest
@@ -13,6 +16,7 @@ from tokenport.generation.model import Model
 from tokenport.generation.output import Delta
 from tokenport.generation.prepare import Plan, prepare
 from tokenport.generation.prompts import id_prompt, text_prompt
+from tokenport.text.grammar.check import GrammarChecker
 from tokenport.text.tokenizer import Text
 from tokenport_adapters.protocol import Logprob
 
@@ -22,17 +26,19 @@ _USUAL_MAX_TOKENS = 16
 async def complete(exchange: Exchange, request: CompletionRequest) -> None:
     """Continue a prompt, or each of a list of prompts."""
     target = exchange.hold(request.model)
-    plan = await exchange.prepare(target, lambda: _plan(target.model, request), request.candidates)
+    work = partial(_plan, target.model, request, exchange.service.grammars)
+    plan = await exchange.prepare(target, work, request.candidates, bool(request.constrained_by))
     lease = await exchange.admit(target, plan.jobs)
     await CompletionResponder(target, request, plan, lease).send(exchange)
 
 
-def _plan(model: Model, request: CompletionRequest) -> Plan:
+def _plan(model: Model, request: CompletionRequest, grammars: GrammarChecker) -> Plan:
     check_alternatives(request.logprobs, model.limits, "logprobs")
     check_alternatives(request.prompt_logprobs, model.limits, "prompt_logprobs")
     given = each_prompt(request.prompt, model.limits)
     check_sequences(len(given) * request.candidates, model.limits, "n")
     wanted = request.wanted(request.logprobs, request.echo, offsets=request.logprobs is not None)
+    wanted = replace(wanted, grammar=output_grammar(model, request, grammars, None))
     must_fit = request.truncate_prompt_tokens is None
     prompts = (
         id_prompt(model, prompt, param)

@@ -78,9 +78,11 @@ class Exchange:
         self._pool.users += 1
         return target
 
-    async def prepare(self, target: Target, work: Callable[[], T], sequences: int = 1) -> T:
+    async def prepare(
+        self, target: Target, work: Callable[[], T], sequences: int = 1, blocks: bool = False
+    ) -> T:
         """Does text work for this request, in a thread if it could hold up the others."""
-        slow = self._large or sequences > 16 or target.model.text.tokenizer.blocks
+        slow = blocks or self._large or sequences > 16 or target.model.text.tokenizer.blocks
         return await _call(work, slow)
 
     async def admit(self, target: Target, jobs: list[Job]) -> Lease:

@@ -9,6 +9,8 @@ _LABELS = {
     "prompt_logprobs+temperature": "`temperature` in `/v1/logprobs`",
     "top_logprobs": "`top_logprobs`, `logprobs` above 0",
     "return_token_ids": "`return_token_ids`, `skip_special_tokens: false`",
+    "structured_outputs": "`structured_outputs`, `response_format`, required or strict tools",
+    "resume+grammar": "The same, under a grammar (`resume+grammar`)",
     "resume": "[Taking over a stream](routing.md#failover) (`resume`)",
     "resume+penalty": "The same, under a frequency or presence penalty (`resume+penalty`)",
 }
@@ -46,7 +48,10 @@ def page() -> str:
     )
     for name in sorted(fields.keys() - {each.partition("=")[0] for each in CAPABILITIES}):
         description = fields[name].description or ""
-        if description.startswith("Another name") or name == "skip_special_tokens":
+        if description.startswith("Another name") or name in (
+            "skip_special_tokens",
+            "response_format",
+        ):
             continue
         first_word = description.partition(",")[0]
         group = {"Accepted": "ignored", "Refused": "refused"}.get(first_word, "everywhere")

@@ -46,7 +46,7 @@ def _contexts(model: Model, request: LogprobsRequest) -> list[tuple[Piece | Conv
         check_sequences(len(request.messages), model.limits, "messages")
         named = {f"messages[{index}]": messages for index, messages in enumerate(request.messages)}
     return [
-        (conversation(messages, request.chat_template_kwargs, request.tools), param)
+        (conversation(model, messages, request.chat_template_kwargs, request.tools), param)
         for param, messages in named.items()
     ]
 

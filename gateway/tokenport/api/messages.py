@@ -1,12 +1,15 @@
 """Chat messages as clients send them, and as chat templates expect them."""
 
+import secrets
 from contextlib import suppress
+from hashlib import sha256
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from tokenport.api.body import parse_object
 from tokenport.errors import ApiError, shorten
+from tokenport.generation.model import Model
 from tokenport.text.chat import Conversation
 from tokenport.validation import Fields, refusal
 
@@ -43,14 +46,14 @@ class ToolCall(Fields):
     type: Literal["function"] = "function"
     index: int | None = None
 
-    def for_template(self) -> dict[str, Any]:
+    def for_template(self, short_ids: bool) -> dict[str, Any]:
         """The API holds the arguments as JSON text, and templates expect an object."""
         arguments = self.function.arguments
         if isinstance(arguments, str):
             with suppress(ApiError):
                 arguments = parse_object(arguments.encode(), _ARGUMENTS_DEPTH)
         call = {"type": self.type, "function": {"name": self.function.name, "arguments": arguments}}
-        return call if self.id is None else {"id": self.id, **call}
+        return call if self.id is None else {"id": _call_id(self.id, short_ids), **call}
 
 
 class Message(Fields):
@@ -60,6 +63,8 @@ class Message(Fields):
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
+    """Another name for reasoning_content."""
     refusal: str | None = None
     annotations: Any = None
     parsed: Any = None
@@ -70,15 +75,15 @@ class Message(Fields):
             raise refusal("content", "is required")
         return self
 
-    def for_template(self) -> dict[str, Any]:
+    def for_template(self, short_ids: bool) -> dict[str, Any]:
         content = self.content or self.refusal or ""
         if isinstance(content, list):
             content = "\n".join(part.text or part.refusal for part in content)
         optional = {
             "name": self.name,
-            "tool_calls": [call.for_template() for call in self.tool_calls or ()],
-            "tool_call_id": self.tool_call_id,
-            "reasoning_content": self.reasoning_content,
+            "tool_calls": [call.for_template(short_ids) for call in self.tool_calls or ()],
+            "tool_call_id": self.tool_call_id and _call_id(self.tool_call_id, short_ids),
+            "reasoning_content": self.reasoning_content or self.reasoning,
         }
         given = {name: value for name, value in optional.items() if value}
         return {"role": self.role, "content": content, **given}
@@ -88,6 +93,24 @@ Messages = Annotated[list[Message], Field(min_length=1, max_length=16_384, fail_
 
 
 def conversation(
-    messages: list[Message], variables: dict[str, Any], tools: list[dict[str, Any]] | None = None
+    model: Model,
+    messages: list[Message],
+    variables: dict[str, Any],
+    tools: list[dict[str, Any]] | None,
 ) -> Conversation:
-    return Conversation([message.for_template() for message in messages], tools or None, variables)
+    written = [message.for_template(_has_short_ids(model)) for message in messages]
+    return Conversation(written, tools or None, variables)
+
+
+def new_call_id(model: Model) -> str:
+    return _call_id(f"call_{secrets.token_hex(12)}", _has_short_ids(model))
+
+
+def _has_short_ids(model: Model) -> bool:
+    return bool(model.text.tool_format and model.text.tool_format.short_ids)
+
+
+def _call_id(given: str, short: bool) -> str:
+    """A history that another model began has ids that this one's template would refuse."""
+    fits = not short or (len(given) == 9 and given.isalnum())
+    return given if fits else sha256(given.encode()).hexdigest()[:9]

@@ -4,13 +4,18 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from tokenport_adapters.protocol import FinishReason, State
+from tokenport_adapters.protocol import State
+
+
+class CompletionTokensDetails(Struct):
+    reasoning_tokens: int
 
 
 class Usage(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
+    completion_tokens_details: CompletionTokensDetails | UnsetType = UNSET
 
 
 class RankedLogprob(Struct, gc=False):
@@ -24,7 +29,7 @@ PromptLogprobs = list[dict[str, RankedLogprob] | None]
 
 class Choice(Struct, kw_only=True):
     index: int
-    finish_reason: FinishReason | None = None
+    finish_reason: Literal["stop", "length", "tool_calls"] | None = None
     stop_reason: str | int | UnsetType | None = UNSET
     replica: str | UnsetType = UNSET
     weight_version: str | UnsetType = UNSET
@@ -74,10 +79,24 @@ class ChatLogprobs(Struct):
     refusal: None = None
 
 
+class CalledFunction(Struct):
+    name: str
+    arguments: str
+
+
+class ToolCallReply(Struct):
+    id: str
+    function: CalledFunction
+    type: Literal["function"] = "function"
+    index: int | UnsetType = UNSET
+
+
 class ChatMessage(Struct):
-    content: str
+    content: str | None
     role: Literal["assistant"] | UnsetType = UNSET
     refusal: UnsetType | None = UNSET
+    reasoning_content: str | UnsetType = UNSET
+    tool_calls: list[ToolCallReply] | UnsetType = UNSET
 
 
 class ChatChoice(Choice, kw_only=True):

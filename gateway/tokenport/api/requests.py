@@ -1,10 +1,12 @@
 """The bodies that the routes accept."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from tokenport.api.messages import Messages
+from tokenport.api.structured import StructureFields
+from tokenport.api.tools import ToolFields
 from tokenport.generation.prepare import Wanted
 from tokenport.sampling import Count, GenerationFields, SchedulingFields, TokenIds
 from tokenport.validation import Fields, refusal
@@ -23,14 +25,10 @@ Unavailable = Annotated[Any, Field(description="Refused, unless its value asks f
 # OpenAI's fields for what the gateway does not do, each with the values that ask for nothing.
 _HARMLESS: dict[str, list[Any]] = {
     "suffix": [""],
-    "response_format": [{"type": "text"}],
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
     "functions": [[]],
     "function_call": ["none", "auto"],
     "modalities": [["text"]],
     "audio": [],
-    "reasoning_effort": [],
     "verbosity": [],
     "web_search_options": [],
 }
@@ -48,7 +46,7 @@ class StreamOptions(Fields):
     include_obfuscation: Ignored = None
 
 
-class GenerationRequest(ModelRequest, GenerationFields):
+class GenerationRequest(ModelRequest, GenerationFields, StructureFields):
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     prompt_logprobs: Count | None = None
@@ -56,7 +54,6 @@ class GenerationRequest(ModelRequest, GenerationFields):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     """Spells every token in logprobs as `token_id:N`."""
-    response_format: Unavailable = None
     user: Ignored = None
     metadata: Ignored = None
     store: Ignored = None
@@ -65,6 +62,11 @@ class GenerationRequest(ModelRequest, GenerationFields):
     prompt_cache_key: Ignored = None
     prompt_cache_retention: Ignored = None
     prompt_cache_options: Ignored = None
+
+    @property
+    def constrained_by(self) -> str | None:
+        """The field that puts the output under a grammar."""
+        return self.structure[0] if self.structure else None
 
     def wanted(self, logprobs: int | None, echo: bool = False, offsets: bool = False) -> Wanted:
         counts = (logprobs if echo else None, self.prompt_logprobs)
@@ -113,22 +115,29 @@ class TemplateFields(Fields):
         return self
 
 
-class ChatRequest(GenerationRequest, TemplateFields):
+class ChatRequest(GenerationRequest, TemplateFields, ToolFields):
     messages: Messages
     logprobs: bool = False
     top_logprobs: Count = 0
     add_special_tokens: bool = False
-    tools: Unavailable = None
-    tool_choice: Unavailable = None
     functions: Unavailable = None
     function_call: Unavailable = None
     modalities: Unavailable = None
     audio: Unavailable = None
-    reasoning_effort: Unavailable = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        None
+    )
+    """For a chat template that reads it."""
     verbosity: Unavailable = None
     web_search_options: Unavailable = None
-    parallel_tool_calls: Ignored = None
     prediction: Ignored = None
+
+    @property
+    def constrained_by(self) -> str | None:
+        if self.must_call:
+            return "tools"
+        is_strict = any(function.strict for function in self.callable)
+        return super().constrained_by or ("tools" if is_strict else None)
 
     @model_validator(mode="after")
     def _alternatives_need_logprobs(self) -> Self:

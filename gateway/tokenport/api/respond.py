@@ -36,8 +36,9 @@ class Responder(ABC):
             "created": int(time.time()),
             "model": target.name,
         }
-        self._model, self._lease = target.model, lease
+        self.model, self._lease = target.model, lease
         self._prompt_tokens = sum(len(prompt.ids) for prompt in plan.prompts)
+        self._sampled = self._thought = 0
 
     @abstractmethod
     def choice(self, delta: Delta) -> replies.Choice: ...
@@ -54,10 +55,12 @@ class Responder(ABC):
         if self.request.stream:
             await exchange.stream(self._chunks())
             return
-        outputs = await collect(self._model, self.plan, self._lease)
+        outputs = await collect(self.model, self.plan, self._lease)
         size = sum(map(_logprob_count, outputs))
         reply = self.envelope(await render_all(map(self.choice, outputs), size), outputs[0])
-        reply.usage = self._usage(sum(output.count for output in outputs))
+        for output in outputs:
+            self._count(output)
+        reply.usage = self._usage()
         await exchange.reply(reply)
 
     def prompt_of(self, delta: Delta) -> Prompt:
@@ -85,29 +88,39 @@ class Responder(ABC):
         return fields
 
     async def _chunks(self) -> AsyncGenerator[list[replies.Envelope], None]:
-        options, sampled = self.request.stream_options, 0
+        options = self.request.stream_options
         per_token = self.request.return_token_ids or self.plan.wanted.logprobs is not None
         placeholder = None if options.include_usage else UNSET
-        async with aclosing(generate(self._model, self.plan, self._lease)) as batches:
+        async with aclosing(generate(self.model, self.plan, self._lease)) as batches:
             async for deltas in batches:
                 chunks: list[replies.Envelope] = []
                 for delta in deltas:
-                    sampled += delta.count
+                    self._count(delta)
                     new = list(self.opening(delta)) if delta.first else []
-                    if per_token or delta.text or delta.first or delta.finish_reason:
+                    says = delta.text or delta.reasoning or delta.calls
+                    if per_token or says or delta.first or delta.finish_reason:
                         new.append(self.envelope([self.choice(delta)]))
                     for chunk in new:
                         continuous = options.continuous_usage_stats
-                        chunk.usage = self._usage(sampled) if continuous else placeholder
+                        chunk.usage = self._usage() if continuous else placeholder
                     chunks += new
                 yield chunks
         if options.include_usage:
             last = self.envelope([])
-            last.usage = self._usage(sampled)
+            last.usage = self._usage()
             yield [last]
 
-    def _usage(self, sampled: int) -> replies.Usage:
-        return replies.Usage(self._prompt_tokens, sampled, self._prompt_tokens + sampled)
+    def _count(self, delta: Delta) -> None:
+        self._sampled += delta.count
+        self._thought += delta.reasoning_count
+
+    def _usage(self) -> replies.Usage:
+        usage = replies.Usage(
+            self._prompt_tokens, self._sampled, self._prompt_tokens + self._sampled
+        )
+        if (shape := self.plan.wanted.shape) and shape.reasoning:
+            usage.completion_tokens_details = replies.CompletionTokensDetails(self._thought)
+        return usage
 
 
 def _logprob_count(output: Delta) -> int:

@@ -12,6 +12,7 @@ from tokenport.config_file import ConfigFileError, load_config
 from tokenport.errors import ApiError
 from tokenport.generation.catalog import Catalog
 from tokenport.metrics import Metrics
+from tokenport.text.grammar.check import GrammarChecker
 from tokenport_adapters.errors import LoadError
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,7 @@ class Service:
         """`exposed` says that other machines can reach it."""
         self.config, self._file, self._exposed = config, file, exposed
         self.metrics, self.limiter, self.keyring = Metrics(), Limiter(), Keyring(config)
+        self.grammars = GrammarChecker()
         self.catalog = Catalog(config, self.metrics)
         self.stopping = False
         """It is no longer ready, but may still take requests."""
@@ -50,6 +52,7 @@ class Service:
             task.cancel()
         await asyncio.gather(*self._reloads, return_exceptions=True)
         await asyncio.gather(self.catalog.close(), self.limiter.use(None))
+        self.grammars.close()
 
     async def _reload(self) -> ApiError | None:
         async with self._changing:

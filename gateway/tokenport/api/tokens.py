@@ -29,7 +29,7 @@ def _tokenize(model: Model, request: TokenizeRequest) -> replies.Tokenized:
     if request.messages is None:
         param, text = "prompt", Text(request.prompt or "")
     else:
-        chat = conversation(request.messages, request.chat_template_kwargs, request.tools)
+        chat = conversation(model, request.messages, request.chat_template_kwargs, request.tools)
         param, text = "messages", chat_text(model, chat, request)
     tokenizer = model.text.tokenizer
     ids = encode(model, text, param, spans=False, must_fit=False).ids

@@ -35,6 +35,9 @@ def serve(
     tokenizer: Annotated[
         str | None, typer.Option(help="Where the tokenizer and template are. Default: MODEL.")
     ] = None,
+    chat_template: Annotated[
+        str | None, typer.Option(help="A Jinja file, or chatml-tools. Default: the model's own.")
+    ] = None,
     option: Annotated[
         list[str] | None,
         typer.Option("--option", "-o", metavar="KEY=VALUE", help="An engine option; repeatable."),
@@ -49,8 +52,11 @@ def serve(
         if model and not config:
             replica = {"engine": engine, "url": url, "options": _options(option or [])}
             entry = {"source": model, "tokenizer": tokenizer, "replicas": [replica]}
+            entry["chat_template"] = chat_template
             settings = parse_config({"models": {name or model: entry}})
-        elif config and not (model or engine or url or name or tokenizer or option):
+        elif config and not (
+            model or engine or url or name or tokenizer or chat_template or option
+        ):
             settings = load_config(config)
         else:
             fail("give either MODEL or --config FILE; --config goes with --host and --port only")

@@ -76,7 +76,9 @@ class Model:
         else:
             await _start(local, None)
             await self._load_text_from_weights()
-            await _start([each for each in new if not each.local], TextCodec(self.text))
+            await _start([each for each in new if not each.local], codec := TextCodec(self.text))
+            for member in local:
+                await member.replicas[0].engine.start(codec)
         for member in local:
             check_replica(member.replicas[0], self.text, self.config.context_length)
         self.defaults = settle_defaults(self.config, self.text)
@@ -158,4 +160,5 @@ def _text_settings(config: ModelConfig) -> object:
     if config.chat_template and not is_inline_template(config.chat_template):
         with suppress(OSError):
             template = Path(config.chat_template).read_bytes()
-    return template, config.eos_token_ids, config.allow_control_tokens
+    parsers = config.tool_parser, config.reasoning_parser
+    return template, parsers, config.eos_token_ids, config.allow_control_tokens

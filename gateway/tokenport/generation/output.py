@@ -1,9 +1,13 @@
 """Turns one sequence's steps into text, and decides where it ends."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from tokenport.generation.prepare import Plan
 from tokenport.text.decoder import TextDecoder
+from tokenport.text.reply.calls import Call
+from tokenport.text.reply.shape import ReplyParser
 from tokenport.text.stop import StopFilter
 from tokenport.text.vocabulary import Vocabulary
 from tokenport_adapters.protocol import FinishReason, Logprob, Step
@@ -14,6 +18,9 @@ class Delta(Struct):
 
     index: int
     text: str = ""
+    reasoning: str = ""
+    calls: list[Call] = []
+    reasoning_count: int = 0
     count: int = 0
     """Tokens sampled. `ids` has as many, unless the engine gave only text."""
     ids: list[int] = []
@@ -22,13 +29,16 @@ class Delta(Struct):
     first: bool = False
     prompt_scores: list[Logprob] = []
     """Whole, in the first delta: one for each prompt token but the first."""
-    finish_reason: FinishReason | None = None
+    finish_reason: FinishReason | Literal["tool_calls"] | None = None
     stop_reason: str | int | None = None
     replica: str = ""
     """In the last delta: where the sequence ended."""
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text
+        self.reasoning += later.reasoning
+        self.calls += later.calls
+        self.reasoning_count += later.reasoning_count
         self.count += later.count
         self.ids += later.ids
         self.logprobs += later.logprobs
@@ -48,6 +58,10 @@ class OutputReader:
         self._stop = StopFilter(stops, fields.include_stop_str_in_output)
         self._piece = vocabulary.piece
         self._hidden = vocabulary.control_ids if fields.skip_special_tokens else frozenset()
+        self._parser = None
+        if shape := plan.wanted.shape:
+            self._parser = ReplyParser(shape)
+            self._hidden -= set(map(vocabulary.control_named.get, shape.markers))
         self._shows_end = fields.include_stop_str_in_output
         self._scores: list[Logprob] = []
         self._count = 0
@@ -69,10 +83,18 @@ class OutputReader:
         delta.count = len(delta.ids) + step.count
         delta.logprobs += step.logprobs[: len(delta.ids)]
         delta.finish_reason = delta.finish_reason or step.finish
-        if delta.finish_reason and self._stop.matched is None and (self._count or self._echo):
-            self._add_text(self._decoder.flush(), delta)
-            delta.text += self._stop.flush()
+        if delta.finish_reason:
+            self._finish(delta)
         return delta
+
+    def _finish(self, delta: Delta) -> None:
+        rest = ""
+        if self._stop.matched is None and (self._count or self._echo):
+            self._add_text(self._decoder.flush(), delta)
+            rest = self._stop.flush()
+        self._part(rest, delta, last=True)
+        if delta.finish_reason == "stop" and self._parser and self._parser.call_count:
+            delta.finish_reason = "tool_calls"
 
     def _read(self, token: int, delta: Delta) -> None:
         self._count += 1
@@ -87,6 +109,17 @@ class OutputReader:
         self._add_text(text, delta)
 
     def _add_text(self, text: str, delta: Delta) -> None:
-        delta.text += self._stop.feed(text, self._count > self._job.sampling.min_tokens)
+        self._part(self._stop.feed(text, self._count > self._job.sampling.min_tokens), delta)
         if self._stop.matched is not None:
             delta.finish_reason, delta.stop_reason = "stop", self._stop.matched
+
+    def _part(self, text: str, delta: Delta, last: bool = False) -> None:
+        if parser := self._parser:
+            counted = parser.reasoning_tokens
+            reasoning, text, calls = parser.feed(text, self._count, last)
+            delta.reasoning += reasoning
+            delta.calls += calls
+            delta.reasoning_count += parser.reasoning_tokens - counted
+            if parser.exhausted:
+                delta.finish_reason = "stop"
+        delta.text += text

@@ -13,8 +13,9 @@ from tokenport.generation.limits import check_entries
 from tokenport.generation.model import Model
 from tokenport.generation.prompts import Prompt, check_fits, too_long
 from tokenport.sampling import GenerationFields
+from tokenport.text.reply.shape import ReplyShape
 from tokenport_adapters.capabilities import changed_fields
-from tokenport_adapters.protocol import Job, LogprobsMode, Sampling, Scoring
+from tokenport_adapters.protocol import Grammar, Job, LogprobsMode, Sampling, Scoring
 
 # A longer output is streamed from the engine in any case, so that the deadlines see it advance.
 _SHORT_OUTPUT = 32
@@ -31,6 +32,9 @@ class Wanted:
     ranks: bool = False
     ids: bool = False
     stream: bool = False
+    grammar: Grammar | None = None
+    shape: ReplyShape | None = None
+    """For a chat reply that may hold reasoning or tool calls."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,11 +77,18 @@ def prepare(
 def _job_template(model: Model, fields: GenerationFields, wanted: Wanted, ranked: bool) -> Job:
     model.check_ids(fields.stop_token_ids, "stop_token_ids")
     sampling = _sampling(model, fields)
+    if wanted.grammar and (fields.ignore_eos or not model.text.eos_ids):
+        why = "ignore_eos is true" if fields.ignore_eos else "this model has none"
+        message = f"Under {wanted.grammar.field}, the output ends with an end token, but {why}."
+        raise ApiError(message, wanted.grammar.field)
+    markers = wanted.shape.markers if wanted.shape else ()
+    reads_controls = any(each in model.text.tokenizer.vocabulary.control_named for each in markers)
     logprobs = 0 if ranked and wanted.logprobs is None else wanted.logprobs
     return Job(
         prompt=[],
         max_tokens=0,
         sampling=sampling,
+        grammar=wanted.grammar,
         seeded=fields.seed is not None and sampling.temperature > 0,
         eos_ids=model.text.eos_ids,
         stop_token_ids=tuple(fields.stop_token_ids),
@@ -90,7 +101,7 @@ def _job_template(model: Model, fields: GenerationFields, wanted: Wanted, ranked
         cache_salt=fields.cache_salt,
         priority=fields.priority,
         # A server that gives only text has already left the control tokens out of it.
-        needs_ids=wanted.ids or not fields.skip_special_tokens,
+        needs_ids=wanted.ids or reads_controls or not fields.skip_special_tokens,
     )
 
 

@@ -49,7 +49,10 @@ class Demand:
         refused = {replica: self._refused(replica) for replica in self._pool.labelled(self._label)}
         able = [replica for replica, gaps in refused.items() if not gaps]
         if refused and not able:
-            raise refusals.unsupported(self._pool.model, refused)
+            error, grammar = refusals.unsupported(self._pool.model, refused), self._jobs[0].grammar
+            if grammar and error.param == "structured_outputs":
+                error.param = grammar.field
+            raise error
         if not (admitted := [each for each in able if each.alive and not each.draining]):
             raise refusals.unavailable(self._pool.model, able)
         return admitted

@@ -147,5 +147,5 @@ class Run:
             return self._failures[-1].to_client()
         return self._failures[-1].to_client(
             "No other replica can go on from the tokens that were sent. That takes their ids, and "
-            "under a frequency or presence penalty a local engine."
+            "under a grammar or a frequency or presence penalty, an engine that can resume so."
         )

@@ -8,6 +8,7 @@ _SPELLINGS = {
     "prompt_logprobs": "Scoring a prompt (echo with logprobs, prompt_logprobs or /v1/logprobs)",
     "prompt_logprobs+temperature": "Scoring a prompt at a temperature",
     "return_token_ids": "return_token_ids (which skip_special_tokens: false needs too)",
+    "structured_outputs": "This constraint on the output",
     "prompt": "This prompt",
 }
 

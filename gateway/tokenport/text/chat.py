@@ -34,7 +34,11 @@ class ChatRenderer:
         """`templates` holds Jinja source under `default`, and perhaps under `tool_use`."""
         names = {f"{name}_token": vocabulary.spell(at) for name, at in vocabulary.named_ids.items()}
         self._templates = {name: ChatTemplate(source, names) for name, source in templates.items()}
+        self.source = "\n".join(templates.values())
         self._controls = None if allow_control_tokens else ControlTokens(vocabulary)
+
+    def reads(self, variable: str) -> bool:
+        return any(variable in template.variables for template in self._templates.values())
 
     def render(
         self, conversation: Conversation, add_generation_prompt: bool, then: str = ""
@@ -80,7 +84,7 @@ class ChatRenderer:
         if reserved := template.reserved_names & conversation.variables.keys():
             message = f"chat_template_kwargs cannot set '{shorten(min(reserved))}'."
             raise ApiError(message, "chat_template_kwargs")
-        if conversation.tools and not template.reads_tools:
+        if conversation.tools and "tools" not in template.variables:
             raise _ignored("tools", "tools")
         has_calls = any("tool_calls" in message for message in conversation.messages)
         if has_calls and not template.reads_tool_calls:
@@ -91,7 +95,8 @@ class ChatRenderer:
 def _ignored(name: str, param: str) -> ApiError:
     return ApiError(
         f"This model's chat template would drop {name}. Leave them out, or set the model's "
-        "chat_template in the server's config to one that writes them.",
+        "chat_template in the server's config to one that writes them. For a ChatML model, "
+        "chat_template: chatml-tools is built in.",
         param,
         code="chat_template_error",
     )

@@ -20,7 +20,7 @@ def new_mark() -> str:
 
 class ControlTokens:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._ids = {vocabulary.spell(token): token for token in vocabulary.control_ids}
+        self._ids = vocabulary.control_named
         names = sorted(self._ids, key=len, reverse=True)
         self._any = re.compile("|".join(map(re.escape, names)) or "(?!)")
         self._beginnings = {name[:end] for name in names for end in range(1, len(name))}

@@ -14,6 +14,8 @@ from tokenport.config import ModelConfig, is_inline_template
 from tokenport.text.chat import ChatRenderer
 from tokenport.text.gguf_tokenizer import GgufTokenizer
 from tokenport.text.json_tokenizer import JsonTokenizer
+from tokenport.text.reply.detect import reasoning_format, tool_format
+from tokenport.text.reply.formats import ReasoningFormat, ToolFormat
 from tokenport.text.tokenizer import Tokenizer
 from tokenport.text.turns import end_of_turn_id
 from tokenport_adapters.errors import LoadError
@@ -29,6 +31,7 @@ _GENERATION_KEYS = (
     *("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"),
     *("repetition_penalty", "max_new_tokens", "min_new_tokens", "do_sample"),
 )
+_BUILT_IN_TEMPLATES = {file.stem: file for file in Path(__file__).parent.glob("templates/*.jinja")}
 _GGUF_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 _CONVERT = (
     "import sys; from transformers import AutoTokenizer;"
@@ -46,6 +49,8 @@ class ModelText:
     generation_config: dict[str, Any]
     architecture: dict[str, Any]
     """The model's config.json, if it has one."""
+    tool_format: ToolFormat | None
+    reasoning_format: ReasoningFormat | None
 
 
 def load_text(config: ModelConfig, source: str) -> ModelText | None:
@@ -138,8 +143,9 @@ def _assemble(
     eos_ids = own if config.eos_token_ids is None else set(config.eos_token_ids)
     end_of_turn = end_of_turn_id(chat, tokenizer.vocabulary)
     ends = own | eos_ids | (set() if end_of_turn is None else {end_of_turn})
+    formats = tool_format(config.tool_parser, chat), reasoning_format(config.reasoning_parser, chat)
     return ModelText(
-        tokenizer, chat, tuple(sorted(eos_ids)), frozenset(ends), defaults, architecture
+        tokenizer, chat, tuple(sorted(eos_ids)), frozenset(ends), defaults, architecture, *formats
     )
 
 
@@ -161,7 +167,8 @@ def _renderer(
 ) -> ChatRenderer:
     templates = {name: source for name, source in own.items() if source}
     if chosen := config.chat_template:
-        templates = {"default": chosen if is_inline_template(chosen) else _read(Path(chosen))}
+        file = _BUILT_IN_TEMPLATES.get(chosen, Path(chosen))
+        templates = {"default": chosen if is_inline_template(chosen) else _read(file)}
     try:
         return ChatRenderer(templates, tokenizer.vocabulary, config.allow_control_tokens)
     except TemplateSyntaxError as error:

@@ -55,7 +55,7 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         tree = _ENVIRONMENT.parse(source)
         self._template = _ENVIRONMENT.from_string(source, globals=dict(special_tokens))
-        self.reads_tools = "tools" in meta.find_undeclared_variables(tree)
+        self.variables = meta.find_undeclared_variables(tree)
         self.reads_tool_calls = "tool_calls" in source
         self.reserved_names = {"messages", "tools", "add_generation_prompt"}
         self.reserved_names |= {*_ENVIRONMENT.globals, *special_tokens}

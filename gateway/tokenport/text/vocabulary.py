@@ -1,7 +1,7 @@
 """What each token id stands for."""
 
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 
 class Vocabulary:
@@ -18,6 +18,10 @@ class Vocabulary:
 
     def __len__(self) -> int:
         return len(self._pieces)
+
+    @cached_property
+    def control_named(self) -> dict[str, int]:
+        return {self.spell(token): token for token in self.control_ids}
 
     def piece(self, token: int) -> bytes:
         """Empty for the ids with which some models pad their vocabulary."""

@@ -9,16 +9,29 @@ from typing import Any
 from msgspec import Struct
 
 from tokenport_adapters.errors import EngineError, EngineUnavailable, LoadError
-from tokenport_adapters.protocol import Alternatives, EngineInfo, Job, Logprob, Sampling, Step
+from tokenport_adapters.protocol import (
+    Alternatives,
+    EngineInfo,
+    Grammar,
+    Job,
+    Logprob,
+    Sampling,
+    Step,
+)
 from tokenport_adapters.registry import ReplicaSpec
 from tokenport_adapters.remote import vocabulary
 from tokenport_adapters.remote.engine import RemoteEngine
-from tokenport_adapters.remote.http import HttpClient
+from tokenport_adapters.remote.http import HttpClient, StatusError
 from tokenport_adapters.remote.vllm import sampling
+from tokenport_adapters.remote.vllm.schemas import unenforced
 
 log = logging.getLogger(__name__)
 
-_ALWAYS = sampling.SAMPLING_CAPABILITIES | sampling.ID_CAPABILITIES | {"cache_salt", "resume"}
+_ALWAYS = (
+    sampling.SAMPLING_CAPABILITIES
+    | sampling.ID_CAPABILITIES
+    | {"cache_salt", "resume", "structured_outputs"}
+)
 _PATH = "/v1/completions"
 
 
@@ -105,7 +118,8 @@ class VllmEngine(RemoteEngine):
         self._model = card.id
         await vocabulary.check_pieces(self._detokenize, self.codec)
         self._mode = await sampling.probe_mode(self.codec, self._first_alternatives)
-        self.capabilities = capabilities(self._mode)
+        lacking = () if await self._follows_grammars() else ("structured_outputs",)
+        self.capabilities = capabilities(self._mode).difference(lacking)
         context_length = card.max_model_len or self.assumed_context_length()
         return EngineInfo(context_length, self.codec.vocab_size, self._precision)
 
@@ -113,6 +127,8 @@ class VllmEngine(RemoteEngine):
         reasons = sampling.out_of_range(job, self._mode, self._max_logprobs)
         if job.scoring and self.info and len(job.prompt) >= self.info.context_length:
             reasons["prompt"] = "scores only a prompt that is shorter than its context"
+        if job.grammar and (reason := _grammar_limit(job, job.grammar)):
+            reasons["structured_outputs"] = reason
         return reasons
 
     async def sample(self, job: Job) -> AsyncGenerator[Step, None]:
@@ -170,6 +186,10 @@ class VllmEngine(RemoteEngine):
         body |= {"return_token_ids": True, "return_tokens_as_token_ids": True, **more}
         if job.logprobs is not None:
             body["logprobs"] = job.logprobs
+        if job.grammar:
+            if job.output:
+                raise EngineError("it stopped early, and cannot go on under a grammar")
+            body["structured_outputs"] = {"grammar": job.grammar.lark}
         if job.cache_salt:
             # Hashed, because vLLM refuses some characters in a salt.
             body["cache_salt"] = sha256(job.cache_salt.encode()).hexdigest()
@@ -181,12 +201,29 @@ class VllmEngine(RemoteEngine):
     async def _first_alternatives(self, job: Job) -> Alternatives:
         return _alternatives((await self._complete(job)).only_choice, job.logprobs or 0)
 
+    async def _follows_grammars(self) -> bool:
+        """An older server ignores the field, and some of its grammar libraries take no Lark."""
+        grammar = Grammar('start: "zq" it\nit: %json {"enum": [7]}', "")
+        job = Job(self.codec.encode("The capital of France is"), 1, grammar=grammar)
+        try:
+            ids = (await self._complete(job)).only_choice.token_ids
+        except StatusError:
+            return False
+        return b"".join(map(self.codec.piece, ids)) in (b"z", b"zq")
+
     async def _detokenize(self, ids: list[int]) -> str:
         body = {"model": self._model, "tokens": ids}
         reply = await self._http.call("/detokenize", dict[str, Any], body)
         if "prompt" not in reply:
             raise LoadError("it does not answer as vLLM does; check the replica's engine")
         return str(reply["prompt"])
+
+
+def _grammar_limit(job: Job, grammar: Grammar) -> str | None:
+    if job.sampling.allowed_token_ids or job.sampling.min_tokens or job.stop_token_ids:
+        return "takes no grammar with allowed_token_ids, min_tokens or stop_token_ids"
+    gap = unenforced(grammar)
+    return gap and f"would not enforce {gap}"
 
 
 def _step(choices: list[_Choice], count: int | None, cached: int | None = None) -> Step:

@@ -1,0 +1,58 @@
+"""Works out from a request what its output may hold, and the grammar that holds it to that."""
+
+from tokenport.api.requests import ChatRequest, GenerationRequest
+from tokenport.api.tools import NamedChoice
+from tokenport.errors import ApiError, over_limit
+from tokenport.generation.model import Model
+from tokenport.text.grammar.check import GrammarChecker
+from tokenport.text.grammar.lark import LarkWriter
+from tokenport.text.grammar.replies import after_thinking, tool_calls
+from tokenport.text.reply.reasoning import Phase, phase_after
+from tokenport.text.reply.shape import ReplyShape
+from tokenport_adapters.protocol import Grammar
+
+_ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
+
+
+def reply_shape(
+    model: Model, request: ChatRequest, prompt: str, continued: str | None
+) -> ReplyShape | None:
+    """None for a reply that is plain text. `continued` is the message that it goes on with."""
+    reasoning = model.text.reasoning_format
+    phase: Phase = phase_after(prompt, continued, reasoning) if reasoning else "answering"
+    if not (names := frozenset(function.name for function in request.callable)):
+        return ReplyShape(reasoning, phase) if reasoning else None
+    if model.text.tool_format is None:
+        raise ApiError(
+            f"The way in which model '{model.name}' writes tool calls is not known. Set the "
+            "model's tool_parser in the server's config, or send tool_choice: none.",
+            "tools",
+            code="unsupported_parameter",
+        )
+    parallel = request.parallel_tool_calls and not isinstance(request.tool_choice, NamedChoice)
+    return ReplyShape(reasoning, phase, model.text.tool_format, names, parallel)
+
+
+def output_grammar(
+    model: Model, request: GenerationRequest, checker: GrammarChecker, shape: ReplyShape | None
+) -> Grammar | None:
+    if not (field := request.constrained_by):
+        return None
+    writer, structure = LarkWriter(model.text.tokenizer.vocabulary), request.structure
+    if isinstance(request, ChatRequest) and shape and shape.tools:
+        schemas = {
+            each.name: each.schema_ if each.strict or request.must_call else _ANY_ARGUMENTS
+            for each in request.callable
+        }
+        start = tool_calls(writer, shape, schemas, or_text=not (request.must_call or structure))
+        if structure and not request.must_call:
+            start += f" | {structure[1].write(writer)}"
+    else:
+        assert structure
+        start = structure[1].write(writer)
+    grammar = writer.finish(after_thinking(writer, shape, start) if shape else start, field)
+    if (size := len(grammar.lark)) > (limit := model.limits.max_grammar_chars):
+        what = f"{field} makes a grammar of {size} characters"
+        raise over_limit(what, "max_grammar_chars", limit, field)
+    checker.check(grammar)
+    return grammar

@@ -1,0 +1,19 @@
+// Completes, streams and calls a tool with the stock SDK, and prints what it got as JSON.
+import OpenAI from "openai";
+
+const [baseURL, tools] = [process.argv[2], JSON.parse(process.argv[3])];
+const { completions } = new OpenAI({ baseURL, apiKey: "unused", maxRetries: 0 }).chat;
+const ask = (content) => ({ model: "tools", temperature: 0, messages: [{ role: "user", content }] });
+
+const capital = { ...ask("What is the capital of France?"), max_tokens: 16 };
+const whole = (await completions.create(capital)).choices[0].message.content;
+const streamed = await completions.stream(capital).finalContent();
+
+const weather = { ...ask("What is the weather in Rome?"), tools, max_tokens: 80 };
+const tool_choice = { type: "function", function: { name: "weather" } };
+const message = await completions.stream({ ...weather, tool_choice }).finalMessage();
+const [call] = message.tool_calls;
+weather.messages.push(message, { role: "tool", tool_call_id: call.id, content: "Sunny" });
+const after = (await completions.create({ ...weather, max_tokens: 4 })).choices[0].message.content;
+
+console.log(JSON.stringify({ whole, streamed, call: call.function, after }));

@@ -1,0 +1,34 @@
+"""Tools, real templates, and a scripted engine that says what it is told to."""
+
+from tests.support.parts import SMOL, llama_source
+from tests.support.reference import tokenizer
+from tests.support.scripted import entry
+from tokenport_adapters.protocol import Step
+
+
+def function(name, strict=None, **properties):
+    parameters = {"type": "object", "properties": properties, "required": list(properties)}
+    described = {"name": name, "description": f"Gives the {name}."}
+    described["parameters"] = {**parameters, "additionalProperties": False}
+    return {"type": "function", "function": described | ({"strict": True} if strict else {})}
+
+
+CITY = {"type": "string", "enum": ["Paris", "Rome"], "description": "A city."}
+TOOLS = [function("weather", city=CITY), function("time")]
+
+
+def real_template(name):
+    return llama_source() / "models" / "templates" / f"{name}.jinja"
+
+
+def saying(text, tokens_a_step=1, ends=True):
+    """A script for a SmolLM2 gateway. Unless it `ends`, it runs out of tokens."""
+    ids = tokenizer(SMOL).encode(text) + [2] * ends
+
+    async def script(job):
+        for start in range(0, len(ids), tokens_a_step):
+            part = ids[start : start + tokens_a_step]
+            yield Step(tuple(part), tuple(entry(token, 0) for token in part))
+        yield Step(finish="length")
+
+    return script
