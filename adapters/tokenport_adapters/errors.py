@@ -8,6 +8,9 @@ class LoadError(Exception):
 class EngineError(Exception):
     """A sequence failed inside an engine. For the client: holds no path, address or key."""
 
+    is_engines_fault = True
+    """If not, it is no reason to keep other requests away from the engine."""
+
 
 class EngineUnavailable(EngineError):
     """The engine went away. Another replica, or a later try, may succeed."""

@@ -48,6 +48,13 @@ def _check_origin(origin: str) -> str:
 def _check_store(url: str) -> str:
     if not url.startswith(("redis://", "rediss://", "unix://")):
         raise ValueError("should begin with redis://, rediss:// or unix://, for Valkey too")
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme == "unix" or (parts.hostname and parts.port != 0)
+    except ValueError:
+        is_valid = False
+    if not is_valid or "@" in parts.path + parts.fragment:
+        raise ValueError("has no valid host and port. In a password, write / as %2F and # as %23")
     return url
 
 

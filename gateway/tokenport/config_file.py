@@ -34,7 +34,8 @@ def load_config(file: Path) -> Config:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         is_syntax = type(error) is not yaml.MarkedYAMLError
         lead = "this line, or the one before, is not valid YAML: " if is_syntax else ""
-        raise ConfigFileError(f"{file}:{line}: {lead}{error.problem}") from None
+        hint = '. Inside {...}, quote "${NAME}".' if "but got '{'" in str(error.problem) else ""
+        raise ConfigFileError(f"{file}:{line}: {lead}{error.problem}{hint}") from None
     except (ValueError, RecursionError) as error:
         raise ConfigFileError(f"{file}: not readable as YAML: {error}") from None
     try:

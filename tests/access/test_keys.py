@@ -83,6 +83,7 @@ def test_no_key_reaches_the_log_the_metrics_or_an_engine_and_verify_can_send_one
         ({"api_keys": ["sk-all"]}, "named fields"),
         ({"admin_key": ""}, "at least 1"),
         ({"shared_limits": {"url": "valkey://:sk-all@host"}}, "redis://"),
+        ({"shared_limits": {"url": "redis://:sk-a/b#c@host"}}, "%2F"),
         ({"cors_origins": ["https://example.com/"]}, "no path"),
     ],
 )

@@ -9,6 +9,7 @@ from tests.support.http import COMPLETIONS, events, joined, wait_until
 from tests.support.scripted import FOREVER, TOKEN, entry, playing, scripted_gateway
 from tokenport_adapters.errors import EngineError, EngineUnavailable, JobNotStarted, JobRefused
 from tokenport_adapters.protocol import Status, Step
+from tokenport_adapters.remote.http import StatusError
 
 FIELDS = {"prompt": "a", "max_tokens": 6, "return_token_ids": True}
 WHOLE = list(range(1000, 1006))
@@ -170,6 +171,24 @@ def test_replicas_that_fail_a_request_and_stay_up_do_not_get_its_prompt_quaranti
         assert gateway.complete(**FIELDS)["replica"] == "c"
 
 
+@pytest.mark.parametrize(("tokens", "code"), [(0, "prompt_quarantined"), (1, "model_unavailable")])
+def test_two_deaths_in_a_row_end_a_sequence_and_quarantine_it_if_it_had_no_token(tokens, code):
+    with pool({}, {}, {}) as gateway:
+        dies(gateway.engines["a"], after=tokens)
+        dies(gateway.engines["b"])
+        assert last_event(gateway)["error"]["code"] == code
+        assert not gateway.engines["c"].jobs
+        assert gateway.send(COMPLETIONS, **FIELDS).status_code == (200 if tokens else 503)
+
+
+def test_requests_that_a_server_rejects_do_not_open_its_breaker():
+    with pool({}) as gateway:
+        gateway.engine.script = playing(StatusError(400))
+        for _ in range(4):
+            gateway.refused(COMPLETIONS, 502, **FIELDS)
+        assert gateway.metric("replica_up") == 1
+
+
 def test_a_stream_leaves_a_replica_that_is_silent_and_fails_its_health_check():
     with pool({}, {}) as gateway:
         engine = gateway.engines["a"]
@@ -198,6 +217,8 @@ def test_the_breaker_keeps_requests_from_a_failing_replica_and_lets_it_back():
         assert {gateway.complete(**FIELDS)["replica"] for _ in range(20)} == {"b"}
         assert 3 <= len(failing.jobs) <= 4
         assert gateway.replicas("org/smol")["a"]["reason"] == "its last requests failed"
+        assert gateway.metric("replica_up", replica="a") == 0
+        wait_until(lambda: not gateway.pool.replicas[0].breaker.blocks)
         assert gateway.metric("replica_up", replica="a") == 0
         failing.reset()
         wait_until(lambda: gateway.complete(**FIELDS)["replica"] == "a")

@@ -72,7 +72,7 @@ def test_a_template_file_is_read_again(gateway, tmp_path):
         ([{"name": "b"}], {"model": {"source": "./missing"}}, "does not exist"),
         ([{"name": "a"}], {"model": {"chat_template": "{% if %}"}}, "not valid Jinja"),
         ([{"name": "b", "options": {"local": True, "vocab_size": 9}}], {}, "9 token ids"),
-        ([{"name": "b"}], {"shared_limits": {"url": "redis://host:port"}}, "not a valid Redis"),
+        ([{"name": "b"}], {"shared_limits": {"url": "redis://host?db=x"}}, "not a valid Redis"),
     ],
 )
 def test_a_bad_config_is_refused_whole_and_the_old_one_stays(gateway, replicas, settings, cause):

@@ -1,6 +1,6 @@
 """A stand-in for vLLM whose every token follows from all before it, so that a lost one shows.
 
-chain_server.py HOST PORT SECONDS_PER_TOKEN
+python -P chain_server.py HOST PORT SECONDS_PER_TOKEN
 """
 
 import asyncio

@@ -28,7 +28,7 @@ class StatusError(EngineError):
             "needs an api_key, or another one" if status in (401, 403) else "answered with an error"
         )
         super().__init__(f"it {cause} (status {status}); the gateway's log has its words")
-        self.status = status
+        self.status, self.is_engines_fault = status, status not in (400, 413, 422)
 
 
 class HttpClient:
@@ -88,7 +88,9 @@ class HttpClient:
         try:
             async with await self._send(path, body) as response:
                 if response.status != 200:
-                    self._log(f"status {response.status}", await response.content.read(1000))
+                    self._log(
+                        f"status {response.status} from {path}", await response.content.read(1000)
+                    )
                     if response.status in (429, 502, 503, 504):
                         kind = JobNotStarted if response.status == 429 else EngineUnavailable
                         raise kind(f"it is not ready (status {response.status})")

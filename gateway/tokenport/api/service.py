@@ -74,6 +74,8 @@ class Service:
         config = await asyncio.to_thread(load_config, self._file)
         shared = self.limiter.prepare(config.shared_limits)
         await self.catalog.reload(config)
+        if self.config.api_keys and not config.api_keys:
+            log.warning("the new config has no api_keys, so requests no longer need a key")
         self.config, self.keyring = config, Keyring(config)
         await self.limiter.use(shared)
 

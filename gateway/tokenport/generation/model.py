@@ -13,6 +13,7 @@ from tokenport.metrics import Metrics
 from tokenport.routing.discovery import DiscoveredMember
 from tokenport.routing.member import Member, replica_spec
 from tokenport.routing.pool import Pool
+from tokenport.routing.quarantine import Quarantine
 from tokenport.text.codec import TextCodec
 from tokenport.text.load import ModelText, load_text
 from tokenport_adapters.errors import LoadError
@@ -89,6 +90,7 @@ class Model:
         for member, config in zip(self._members, self.config.replicas, strict=True):
             member.configure(config)
         self.pool.members, self.pool.limits = self._members, self.limits
+        self.pool.quarantine = Quarantine()
         self._earlier = None
 
     async def retire(self, successor: "Model | None") -> None:

@@ -127,12 +127,15 @@ class Run:
     async def _weigh(self, failure: Failure, progressed: bool) -> None:
         """Raises unless the sequence may try another replica."""
         pool = self._lease.pool
-        if self._lease.blame(failure.replica):
-            log.warning("%s: '%s' failed: %s", pool.model, failure.replica.name, failure.error)
+        self._lease.blame(failure.replica, failure.error)
         self._failures = [failure] if progressed else [*self._failures, failure]
         if failure.reached and not progressed and (self._can_move() or len(self._failures) > 1):
             await asyncio.sleep(_SUSPECT_PAUSE)
         if sum(each.was_fatal for each in self._failures) > 1:
+            # One that has yielded tokens has more likely met an outage than caused it.
+            if self._count:
+                raise failure.to_client("It is the second in a row to go down, so none is tried.")
+            log.error("%s: two replicas went down under one prompt; it is quarantined", pool.model)
             pool.quarantine.add(self._job)
             raise refusals.quarantined(pool.model)
         self._strikes += failure.reached

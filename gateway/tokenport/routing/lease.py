@@ -1,5 +1,6 @@
 """A request's place in a pool: finds its sequences their seats, and keeps the counts."""
 
+import logging
 from collections.abc import Callable, Sequence
 from itertools import count
 from time import monotonic
@@ -10,7 +11,10 @@ from tokenport.routing.policy import choose
 from tokenport.routing.pool import Pool
 from tokenport.routing.replica import Replica
 from tokenport.routing.waitlist import Rank
+from tokenport_adapters.errors import EngineError
 from tokenport_adapters.protocol import Job
+
+log = logging.getLogger(__name__)
 
 _serials = count()
 
@@ -53,7 +57,7 @@ class Lease:
             return [self.replica]
         able = list(filter(accepts, self.demand.candidates()))
         # A replica that may fail the request is still better than none.
-        return [replica for replica in able if replica.status.state == "ready"] or able
+        return [replica for replica in able if replica.welcoming] or able
 
     async def seat(self, rank: Rank, accepts: Callable[[Replica], bool]) -> Replica | None:
         """Waits for a seat, which the caller must hand on. None if no replica can be had."""
@@ -80,14 +84,15 @@ class Lease:
             self.prompt_tokens += len(job.prompt)
             replica.meters.prompt_tokens.inc(len(job.prompt))
 
-    def blame(self, replica: Replica) -> bool:
-        """Once for all its sequences, so that one request cannot open a breaker. True if new."""
-        if is_new := replica not in self._blamed:
+    def blame(self, replica: Replica, error: EngineError) -> None:
+        """Once for all its sequences, so that one request cannot open a breaker."""
+        if replica not in self._blamed:
             self._blamed.add(replica)
-            replica.breaker.failed()
+            log.warning("%s: '%s' failed: %s", self.pool.model, replica.name, error)
+            if error.is_engines_fault:
+                replica.breaker.failed()
             if not replica.alive:
                 replica.prefixes.clear()
-        return is_new
 
     def _settle_on(self, replica: Replica) -> Replica:
         current = self.replica

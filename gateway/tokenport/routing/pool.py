@@ -43,18 +43,20 @@ class Pool:
         if priority > 0 and limit >= 8:
             # So that bulk work cannot fill the queue against live traffic.
             limit, source = limit - limit // 8, f"at a priority above 0, 7/8 of {source}"
+        if sequences > limit:
+            message = f"This request has {sequences} sequences, more than the queue's {limit}"
+            raise ApiError(f"{message} ({source} in the server's config).", code="limit_exceeded")
         if self.waiting + sequences > limit:
-            could_fit = sequences <= limit
             raise ApiError(
                 f"Model '{self.model}' has {self.waiting} sequences waiting, and this request adds "
                 f"{sequences}, but the limit is {limit} ({source} in the server's config).",
-                code="queue_full" if could_fit else "limit_exceeded",
-                status=429 if could_fit else 400,
-                retry_after=1 if could_fit else None,
+                code="queue_full",
+                status=429,
+                retry_after=1,
             )
 
     def _survey(self) -> object:
         return [
-            (replica, replica.config, replica.alive, replica.status, replica.capacity)
+            (replica, replica.config, replica.alive, replica.welcoming, replica.capacity)
             for replica in self.replicas
         ]

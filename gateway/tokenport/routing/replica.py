@@ -23,7 +23,8 @@ class Replica:
     def __init__(self, config: ReplicaConfig, spec: ReplicaSpec, metrics: Metrics) -> None:
         self.name, self.config = spec.name, config
         self.engine = find_adapter(config.engine, bool(config.url)).create(spec)
-        self.breaker, self.prefixes = Breaker(), PrefixIndex()
+        self.prefixes = PrefixIndex()
+        self._breaker = self.engine.info, Breaker(self.name)
         self.in_flight = 0
         """Sequences that it has, and those that wait for it alone."""
         self.seated = 0
@@ -32,6 +33,13 @@ class Replica:
         self.draining = False
         self._model, self._metrics = spec.public_name, metrics
         self._closing: asyncio.Task[None] | None = None
+
+    @property
+    def breaker(self) -> Breaker:
+        """An engine that has restarted gets a new one."""
+        if self._breaker[0] is not self.engine.info:
+            self._breaker = self.engine.info, Breaker(self.name)
+        return self._breaker[1]
 
     @property
     def closed(self) -> bool:
@@ -43,12 +51,16 @@ class Replica:
         return self.engine.status.state == "ready" and not self.closed
 
     @property
+    def welcoming(self) -> bool:
+        return self.alive and not self.draining and not self.breaker.blocks
+
+    @property
     def status(self) -> Status:
         if not self.alive:
             return self.engine.status
         if self.draining:
             return Status("draining")
-        if self.breaker.blocks:
+        if self.breaker.is_open:
             return Status("down", "its last requests failed")
         return self.engine.status
 

@@ -73,7 +73,10 @@ class OwnedVllmEngine(VllmEngine):
     def __init__(self, spec: ReplicaSpec) -> None:
         options = OwnedVllmOptions.model_validate(spec.options)
         if not options.command:
-            require_extra("vllm", "vllm")
+            try:
+                require_extra("vllm", "vllm")
+            except LoadError as error:
+                raise LoadError(f"a vllm replica has no url, and {error}") from None
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
         key, flags = secrets.token_hex(16), options.model_extra or {}
