@@ -68,7 +68,7 @@ def local(request):
 
 @pytest.fixture(scope="session")
 def vllm_url():
-    with vllm_server() as url:
+    with vllm_server(SMOL, "--max-model-len=1024", "--enable-prompt-tokens-details") as url:
         yield url
 
 

@@ -9,11 +9,17 @@ _SAMPLING = tuple(name for name in Sampling.__struct_fields__ if name != "temper
 RESUMING = frozenset({"resume", "resume+penalty", "resume+grammar"})
 """Going on after `Job.output`; and doing so under a rule that tells output from prompt."""
 
+NEVER_APPROXIMATE = RESUMING | {"image_url", "embeddings"}
+"""Without one of these, an answer would be to another question."""
+
 CAPABILITIES = frozenset(
     {
         *_SAMPLING,
         *RESUMING,
         "structured_outputs",
+        "image_url",
+        "embeddings",
+        "pooling",
         "seed",
         "ignore_eos",
         "stop_token_ids",
@@ -34,6 +40,9 @@ def needs(job: Job) -> set[str]:
     """The capabilities without which the job's answer would be wrong. Neutral values need none."""
     scoring, sampling = job.scoring, job.sampling
     wanted = {
+        "image_url": job.media,
+        "embeddings": job.pooling,
+        "pooling": job.pooling and not job.pooling.is_own,
         "structured_outputs": job.grammar,
         "seed": job.seeded,
         "ignore_eos": job.ignore_eos,

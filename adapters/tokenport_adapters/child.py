@@ -6,11 +6,13 @@ import socket
 import struct
 import subprocess
 import sys
+import threading
 from signal import Signals
 from typing import Any, BinaryIO
 
 import msgspec
 
+_START_SECONDS = 120
 _LENGTH = struct.Struct("!I")
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -78,3 +80,44 @@ class Channel:
         if len(data) < count:
             raise ConnectionError("the other process closed the channel")
         return data
+
+
+class Helper:
+    """A child that answers one question at a time, and is started anew after it dies or hangs.
+
+    Its module sends None once it is ready.
+    """
+
+    def __init__(self, module: str, seconds: float) -> None:
+        self._module, self._seconds = module, seconds
+        self._child: tuple[subprocess.Popen[bytes], Channel] | None = None
+        self._lock = threading.Lock()
+
+    def ask(self, message: object, kind: Any) -> Any:
+        """Blocks. Raises `OSError` if the child dies, or takes longer than it may."""
+        with self._lock:
+            try:
+                channel = self._channel()
+                channel.send(message)
+                return channel.receive(kind)
+            except OSError:
+                self.close()
+                raise
+
+    def close(self) -> None:
+        child, self._child = self._child, None
+        if child:
+            child[0].kill()
+            child[0].wait()
+            child[1].close()
+
+    def _channel(self) -> Channel:
+        if self._child and self._child[0].poll() is None:
+            return self._child[1]
+        self.close()
+        process, connection = spawn(self._module)
+        self._child = process, (channel := Channel(connection))
+        connection.settimeout(_START_SECONDS)
+        channel.receive(None)
+        connection.settimeout(self._seconds)
+        return channel

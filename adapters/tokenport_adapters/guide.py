@@ -52,6 +52,15 @@ class Guide:
         self._matcher = LLMatcher(lexicon.tokenizer, text, log_level=0, limits=_LIMITS)
         self._eos_ids, self._read = job.eos_ids, 0
 
+    def accepts(self, ids: Sequence[int]) -> bool:
+        """Reads on, to check what another library has sampled. Not to be mixed with `forbidden`."""
+        return all(
+            self._matcher.is_accepting()
+            if token in self._eos_ids
+            else self._matcher.consume_token(token)
+            for token in ids
+        )
+
     def forbidden(self, output: Sequence[int], width: int) -> NDArray[np.bool_]:
         """For each of `width` ids, whether it may not follow `output`, which only ever grows."""
         self._matcher.consume_tokens(list(output[self._read :]))

@@ -8,6 +8,8 @@ from msgspec import Struct
 
 LogprobsMode = Literal["raw", "temperature", "processed"]
 FinishReason = Literal["stop", "length"]
+PoolingMode = Literal["mean", "cls", "last", "max"]
+Task = Literal["generate", "embed"]
 State = Literal["loading", "ready", "draining", "down"]
 Alternatives = list[tuple[int, float]]
 """Token ids with their logprobs, most likely first."""
@@ -58,6 +60,27 @@ class Grammar(Struct, frozen=True):
     """The JSON schemas inside it, as text; None if they are not known."""
 
 
+class Media(Struct, frozen=True):
+    """An image, or in time another kind, for which the tokens `prompt[start:end]` stand."""
+
+    kind: Literal["image"]
+    content_type: str
+    data: bytes
+    digest: str
+    placeholder: int
+    """The one token that the chat template wrote there."""
+    start: int
+    end: int
+
+
+class Pooling(Struct, frozen=True):
+    """Asks for the prompt's embedding, not normalised, in place of any token."""
+
+    mode: PoolingMode
+    is_own: bool
+    """Whether the model's own files say so too, and so a server would pool alike by itself."""
+
+
 class Job(Struct, frozen=True, omit_defaults=True):
     """One sequence for an engine to run. Every value is already validated and resolved."""
 
@@ -68,6 +91,8 @@ class Job(Struct, frozen=True, omit_defaults=True):
     """Ids already delivered, when a sequence is resumed."""
     sampling: Sampling = Sampling()
     grammar: Grammar | None = None
+    media: tuple[Media, ...] = ()
+    pooling: Pooling | None = None
     seed: int = 0
     """64 bits, particular to this prompt and choice."""
     seeded: bool = False
@@ -85,6 +110,13 @@ class Job(Struct, frozen=True, omit_defaults=True):
     """Whether steps must hold ids even without logprobs. If not, text and a count will do."""
     at_once: bool = False
     """A hint that one reply at the end is as good as a stream."""
+
+    @property
+    def cache_key(self) -> str:
+        """Jobs may share a cached prefix only if these are equal: two images have the same ids."""
+        return "".join(
+            [f"{len(self.media)}:", *(each.digest for each in self.media), self.cache_salt]
+        )
 
     def ends_at(self, token: int) -> bool:
         return token in self.stop_token_ids or (token in self.eos_ids and not self.ignore_eos)
@@ -123,6 +155,8 @@ class Step(Struct, frozen=True, omit_defaults=True, gc=False):
     text: str = ""
     """In place of ids, from an engine that has none: the text of `count` tokens."""
     count: int = 0
+    embedding: bytes = b""
+    """Little-endian float32, with `finish`."""
 
 
 class EngineInfo(Struct, frozen=True):
@@ -138,6 +172,7 @@ class EngineInfo(Struct, frozen=True):
     """A GGUF file that can stand in when the model has no tokenizer files."""
     max_concurrency: int | None = None
     """The most sequences that it should be given at once, unless the config says otherwise."""
+    takes_images: bool = False
 
 
 class Status(Struct, frozen=True):
@@ -151,6 +186,7 @@ class Codec(Protocol):
     vocab_size: int
     context_length: int | None
     """What the model's own files say, for a server that does not."""
+    has_vision: bool
 
     def piece(self, token: int) -> bytes: ...
 

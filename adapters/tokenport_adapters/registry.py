@@ -12,7 +12,7 @@ from msgspec import Struct
 from pydantic import BaseModel
 
 from tokenport_adapters.errors import LoadError
-from tokenport_adapters.protocol import Engine
+from tokenport_adapters.protocol import Engine, Task
 
 ENTRY_POINT_GROUP = "tokenport.engines"
 BUILT_IN = {
@@ -37,6 +37,8 @@ class ReplicaSpec(Struct, frozen=True):
     name: str
     source: str
     options: Mapping[str, Any] = {}
+    task: Task = "generate"
+    processor_options: Mapping[str, Any] = {}
     revision: str | None = None
     context_length: int | None = None
     url: str | None = None

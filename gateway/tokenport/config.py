@@ -17,8 +17,9 @@ from pydantic import (
 )
 
 from tokenport.sampling import SamplingFields, TokenIds
-from tokenport.validation import Fields, Path, Problem, first_problem, suggestion
-from tokenport_adapters.capabilities import CAPABILITIES, RESUMING
+from tokenport.validation import Fields, Path, Problem, first_problem, refusal, suggestion
+from tokenport_adapters.capabilities import CAPABILITIES, NEVER_APPROXIMATE
+from tokenport_adapters.protocol import PoolingMode, Task
 from tokenport_adapters.registry import default_engine, engine_names, find_adapter
 
 _Text = Annotated[str, StringConstraints(min_length=1)]
@@ -45,6 +46,12 @@ def _check_origin(origin: str) -> str:
     return origin
 
 
+def _check_host(host: str) -> str:
+    if not re.fullmatch(r"([\w.-]+|\[[0-9a-f:]+\])(:\d+)?", host, re.ASCII):
+        raise ValueError("should be HOST or HOST:PORT, with no scheme, path or wildcard")
+    return host.lower()
+
+
 def _check_store(url: str) -> str:
     if not url.startswith(("redis://", "rediss://", "unix://")):
         raise ValueError("should begin with redis://, rediss:// or unix://, for Valkey too")
@@ -67,6 +74,10 @@ class Limits(Fields):
     max_json_depth: int = Field(64, ge=8, le=256)
     max_text_chars: PositiveInt = 4_000_000
     max_grammar_chars: PositiveInt = 200_000
+    max_images: PositiveInt = 16
+    max_image_bytes: PositiveInt = 20 * 2**20
+    max_image_pixels: int = Field(25_000_000, gt=0, le=150_000_000)
+    image_timeout: PositiveFloat = 10.0
     max_sequences: PositiveInt = 2048
     max_queued_sequences: PositiveInt = 16_384
     max_top_logprobs: PositiveInt = 20
@@ -107,6 +118,7 @@ class ReplicaConfig(Fields):
 
 class ModelConfig(Fields):
     source: _Text
+    task: Task = "generate"
     tokenizer: _Text | None = None
     chat_template: _Text | None = None
     revision: _Text | None = None
@@ -117,7 +129,18 @@ class ModelConfig(Fields):
     allow_control_tokens: bool = False
     tool_parser: Literal["hermes", "llama3_json", "mistral", "none"] | None = None
     reasoning_parser: Literal["deepseek_r1", "qwen3", "mistral", "none"] | None = None
+    processor_options: dict[str, Any] = Field(default={})
+    pooling: PoolingMode | None = None
+    normalize: bool | None = None
+    accept_token_ids: bool = False
     replicas: list[ReplicaConfig] = Field(default_factory=lambda: [ReplicaConfig()], min_length=1)
+
+    @model_validator(mode="after")
+    def _keys_suit_the_task(self) -> Self:
+        given = self.model_fields_set & {"pooling", "normalize", "accept_token_ids"}
+        if given and self.task != "embed":
+            raise refusal(min(given), "is only for a model with task: embed")
+        return self
 
     @model_validator(mode="after")
     def _name_replicas(self) -> Self:
@@ -156,6 +179,7 @@ class Config(Fields):
     admin_key: _Secret | None = Field(None, repr=False)
     shared_limits: SharedLimitsConfig | None = None
     cors_origins: list[Annotated[str, AfterValidator(_check_origin)]] = Field(default=[])
+    image_hosts: list[Annotated[str, AfterValidator(_check_host)]] = Field(default=[])
     shutdown: ShutdownConfig = Field(default_factory=ShutdownConfig)
 
 
@@ -215,7 +239,7 @@ def _check_replica(replica: ReplicaConfig, path: Path) -> None:
     adapter = find_adapter(replica.engine, bool(replica.url))
     _check_address(replica, adapter.url_schemes, path)
     for index, name in enumerate(replica.approximate):
-        if name not in (fields := CAPABILITIES - RESUMING):
+        if name not in (fields := CAPABILITIES - NEVER_APPROXIMATE):
             message = f"'{name}' is no capability to approximate.{suggestion(name, sorted(fields))}"
             raise ConfigError((*path, "approximate", index), message)
     try:

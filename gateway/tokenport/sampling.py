@@ -9,6 +9,7 @@ from tokenport.validation import Fields, refusal
 from tokenport_adapters.protocol import LogprobsMode
 
 Count = Annotated[int, Field(ge=0, le=2**31 - 1)]
+Priority = Annotated[int, Field(ge=-(2**63), le=2**63 - 1)]
 TokenIds = Annotated[list[Count], Field(fail_fast=True)]
 _Phrase = Annotated[str, StringConstraints(min_length=1, max_length=4096)]
 _TOKEN_KEY = re.compile("[0-9]{1,10}")
@@ -90,7 +91,7 @@ class SamplingFields(Fields):
 class SchedulingFields(Fields):
     cache_salt: str = Field("", max_length=1024)
     """Requests share cached prefixes only if their salts are equal."""
-    priority: int = Field(0, ge=-(2**63), le=2**63 - 1)
+    priority: Priority = 0
     """Lower starts sooner."""
 
 

@@ -55,7 +55,7 @@ def test_fifty_sampled_outputs_all_fit_the_schema_or_run_out_of_tokens(engine):
 @pytest.mark.parametrize(
     ("constraint", "pattern"),
     [
-        ({"regex": r"^\d{2}/[é🦀]::=$"}, "[0-9]{2}/[é🦀]::="),
+        ({"regex": r"^\d{2}/[é🦀]::=\x41b$"}, "[0-9]{2}/[é🦀]::=Ab"),
         ({"choice": ['a "b"\n', "c\\d"]}, r'a "b"\n|c\\d'),
         ({"grammar": 'root ::= "(" digit digit ")"\ndigit ::= [0-7]'}, r"\([0-7]{2}\)"),
         ({"grammar": 'start: "x" END\nEND: /[yz]/'}, "x[yz]"),
@@ -84,9 +84,16 @@ def test_a_grammar_only_takes_tokens_away_and_the_rest_keep_their_odds(engine):
 
 
 def test_a_json_object_may_have_any_keys(engine):
-    question = user("Write a JSON object with the name of a cat.")
-    options = {"response_format": {"type": "json_object"}, "temperature": 0, "max_tokens": 80}
-    assert json.loads(engine.chat(question, **options)["message"]["content"]).keys()
+    prompt = '{"cat": "Tom"}\n{"cat": "Felix"}\n{"cat": "Kit"}\n'
+    choice = engine.complete(prompt, response_format={"type": "json_object"}, temperature=0)
+    assert list(json.loads(choice["text"])) == ["cat"]
+
+
+@pytest.mark.declined("logprobs_mode", by=["vllm", "llama_server", "triton"])
+def test_processed_logprobs_are_those_under_the_grammar(engine):
+    fields = {"structured_outputs": {"regex": "[34]"}, "logprobs_mode": "processed", "logprobs": 2}
+    first, end = engine.complete("2 + 2 = ", **fields)["logprobs"]["top_logprobs"]
+    assert_close([np.exp(list(first.values())).sum(), end["<|im_end|>"]], [1, 0])
 
 
 @pytest.mark.declined("response_format", by=["vllm"])

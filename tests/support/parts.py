@@ -15,6 +15,8 @@ import pytest
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 ROOT = Path(__file__).parents[2]
 CACHE = Path(os.environ.get("TOKENPORT_TEST_CACHE", Path.home() / ".cache" / "tokenport-tests"))
 
@@ -57,8 +59,9 @@ def hub_model(name, weights=True):
     from huggingface_hub import snapshot_download
 
     patterns = ["*.json", "*.txt", "*.model", "*.jinja", *(["model.safetensors"] * weights)]
+    others = ["onnx/*", "openvino/*", "runs/*"]
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=others))
     except Exception as error:
         unavailable(f"{name} could not be downloaded: {error}")
 

@@ -78,17 +78,10 @@ def vllm_python():
 
 
 @contextmanager
-def vllm_server():
+def vllm_server(model, *flags):
     port = free_port()
-    command = [
-        vllm_python(),
-        "-m",
-        "vllm.entrypoints.openai.api_server",
-        "--model",
-        hub_model(SMOL),
-    ]
-    command += ["--dtype", "float32", "--max-model-len", 1024, "--enforce-eager"]
-    command += ["--enable-prompt-tokens-details"]
+    command = [vllm_python(), "-m", "vllm.entrypoints.openai.api_server"]
+    command += ["--model", hub_model(model), "--dtype", "float32", "--enforce-eager", *flags]
     url = f"http://127.0.0.1:{port}"
     with running([*command, "--host", "127.0.0.1", "--port", port], f"{url}/health", VLLM_ON_A_CPU):
         yield url

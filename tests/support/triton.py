@@ -7,11 +7,12 @@ import sys
 import sysconfig
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tests.support.gateway import free_port
-from tests.support.parts import SMOL, cached, fetch, hub_model
+from tests.support.parts import MINILM, SMOL, cached, fetch, hub_model
 from tests.support.servers import new_environment, running
 
 PENALTIES = "temperature:FP32 repetition_penalty:FP32 presence_penalty:FP32 frequency_penalty:FP32"
@@ -24,6 +25,7 @@ ENSEMBLE_IN = "text_input:STRING max_tokens:INT32 stream:BOOL top_k:INT32 top_p:
 VLLM_IN = "text_input:STRING sampling_parameters:STRING stream:BOOL exclude_input_in_output:BOOL"
 VLLM_IN += " return_finish_reason:BOOL return_num_output_tokens:BOOL"
 VLLM_OUT = "text_output:STRING:-1 finish_reason:STRING:-1 num_output_tokens:UINT32:-1"
+MASKS = "attention_mask:INT64:-1 token_type_ids:INT64:-1"
 # Each has a contract, a max_batch_size, whether it is decoupled, and inputs and outputs.
 MODELS = {
     "engine": (
@@ -60,6 +62,11 @@ MODELS = {
     "export_text": ("export", 1, False, "question:STRING", "answer:STRING"),
 }
 
+EMBEDDERS = {
+    "states": ("embed", 8, False, f"input_ids:INT64:-1 {MASKS}", "last_hidden_state:FP32:-1,384"),
+    "pooled": ("embed", 8, False, "text:STRING", "vector:FP32:384"),
+}
+
 
 @dataclass
 class Triton:
@@ -91,14 +98,14 @@ def _install(folder):
     )
 
 
-def _export_weights(folder):
+def _export_weights(model, folder):
     import numpy as np
     from safetensors.torch import load_file
 
-    for name, tensor in load_file(hub_model(SMOL) / "model.safetensors").items():
+    for name, tensor in load_file(hub_model(model) / "model.safetensors").items():
         np.save(folder / f"{name}.npy", tensor.float().numpy())
     for name in ("config.json", "tokenizer.json"):
-        shutil.copyfile(hub_model(SMOL) / name, folder / name)
+        shutil.copyfile(hub_model(model) / name, folder / name)
 
 
 def _tensors(kind, described):
@@ -109,8 +116,11 @@ def _tensors(kind, described):
 
 
 def _write_model(folder, contract, max_batch_size, decoupled, inputs, outputs):
-    shutil.copytree(Path(__file__).with_name("triton_model"), folder / "1")
-    weights = cached("smol-numpy", _export_weights)
+    embeds = contract == "embed"
+    code = Path(__file__).with_name("triton_embedder" if embeds else "triton_model")
+    shutil.copytree(code, folder / "1")
+    name, model = ("minilm-numpy", MINILM) if embeds else ("smol-numpy", SMOL)
+    weights = cached(name, partial(_export_weights, model))
     settings = {"contract": contract, "weights": weights, "journal": folder / "journal"}
     lines = [
         f'backend: "python" max_batch_size: {max_batch_size}',
@@ -135,7 +145,7 @@ def triton_server(loaded, *flags):
     }
     http, grpc = free_port(), free_port()
     with TemporaryDirectory() as name:
-        for model, description in MODELS.items():
+        for model, description in (EMBEDDERS if loaded is EMBEDDERS else MODELS).items():
             _write_model(Path(name, model), *description)
         command = [server / "bin" / "tritonserver", "--backend-directory", server / "backends"]
         command += [

@@ -63,6 +63,7 @@ class LocalEngine:
         except LoadError:
             await worker.close(_DIED)
             raise
+        self.capabilities = CAPABILITIES - (set() if self.info.takes_images else {"image_url"})
         self.status = Status("ready")
         return worker
 

@@ -11,7 +11,7 @@ from tokenport_adapters.registry import ReplicaSpec
 
 class Load(Struct):
     loader: str
-    """The import path of a function from a `ReplicaSpec` to a `Runner`."""
+    """The import path of a function from a `ReplicaSpec` to a `Runner` or an `Encoder`."""
     spec: ReplicaSpec
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tokenport_adapters.local.arrays import Array
-from tokenport_adapters.protocol import EngineInfo
+from tokenport_adapters.protocol import EngineInfo, Media
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +16,8 @@ class Feed:
     tokens: list[int]
     outputs: int
     """For how many of the last tokens logits are wanted."""
+    media: tuple[Media, ...] = ()
+    """Only in a feed that starts at 0 and holds all their tokens."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,3 +40,13 @@ class Runner(Protocol):
 
     def cut(self, slot: int, length: int) -> int:
         """Keeps at most the slot's first `length` tokens, and returns how many. 0 drops it."""
+
+
+class Encoder(Protocol):
+    """In place of a runner, for an embedding model."""
+
+    info: EngineInfo
+    capacity: Capacity
+
+    def encode(self, inputs: list[list[int]]) -> list[Array]:
+        """For each input, its tokens' last states as NumPy rows, valid until the next call."""

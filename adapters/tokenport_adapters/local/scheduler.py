@@ -92,9 +92,10 @@ class Scheduler:
     def _feed(self, sequence: Sequence, budget: int) -> Feed:
         slot = self._running[sequence]
         start = len(slot.tokens)
-        end = min(sequence.goal, start + budget)
+        media = sequence.job.media if start < sequence.media_end else ()
+        end = sequence.media_end if media else min(sequence.goal, start + budget)
         outputs = max(0, end - max(start, sequence.first_row))
-        return Feed(slot.index, start, sequence.tokens[start:end], outputs)
+        return Feed(slot.index, start, sequence.tokens[start:end], outputs, media)
 
     def _admit(self) -> Sequence | None:
         if not self._waiting or not self._slots.idle:
@@ -103,17 +104,20 @@ class Scheduler:
         # Those that run need a token more each at the very next step.
         if sequence.goal + len(self._running) > self._free_tokens():
             return None
-        reusable, salt = sequence.tokens[: sequence.first_row], sequence.job.cache_salt
+        reusable, salt = sequence.tokens[: sequence.first_row], sequence.job.cache_key
         if self._prefix_is_coming(reusable, salt):
             return None
         slot = self._running[self._waiting.pop(0)] = self._slots.take(reusable, salt)
+        # The model takes all of a prompt's images in one pass, with the whole of their tokens.
+        if len(slot.tokens) < sequence.media_end:
+            self._slots.clear(slot)
         self._report.append((sequence.key, Step(cached=len(slot.tokens))))
         return sequence
 
     def _prefix_is_coming(self, tokens: list[int], salt: str) -> bool:
         enough = max(self._slots.longest_match(tokens, salt)[0] + 1, _WORTH_WAITING)
         return any(
-            other.job.cache_salt == salt and common_prefix(other.tokens, tokens) >= enough
+            other.job.cache_key == salt and common_prefix(other.tokens, tokens) >= enough
             for other in self._running
         )
 

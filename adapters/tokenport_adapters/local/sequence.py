@@ -14,6 +14,7 @@ class Sequence:
         self.key = key
         self.job = job
         self.tokens = [*job.prompt, *job.output]
+        self.media_end = job.media[-1].end if job.media else 0
         self._lexicon = lexicon
         self._output = list(job.output)
         self._unscored = job.scoring.start if job.scoring else len(job.prompt)

@@ -11,9 +11,9 @@ import numpy as np
 
 from tokenport_adapters.child import Channel
 from tokenport_adapters.errors import LoadError
-from tokenport_adapters.guide import Lexicon, Pieces
-from tokenport_adapters.local.messages import Command, Load, Loaded, LoadFailed, Submit
-from tokenport_adapters.local.runner import Runner
+from tokenport_adapters.guide import Lexicon
+from tokenport_adapters.local.embedder import EmbeddingScheduler
+from tokenport_adapters.local.messages import Cancel, Command, Load, Loaded, LoadFailed, Submit
 from tokenport_adapters.local.scheduler import Scheduler
 
 
@@ -26,14 +26,15 @@ def main() -> None:
     inbox: SimpleQueue[list[Command]] = SimpleQueue()
     Thread(target=_listen, args=(channel, inbox), daemon=True).start()
     try:
-        runner: Runner = pkgutil.resolve_name(load.loader)(load.spec)
+        runner = pkgutil.resolve_name(load.loader)(load.spec)
     except Exception as error:
         cause = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
         channel.send(LoadFailed(" ".join(cause.split())))
         return
     channel.send(Loaded(runner.info))
     with suppress(ConnectionError):
-        _schedule(Scheduler(runner, channel.send), inbox)
+        kind = EmbeddingScheduler if load.spec.task == "embed" else Scheduler
+        _schedule(kind(runner, channel.send), inbox)
 
 
 def _listen(channel: Channel, inbox: SimpleQueue[list[Command]]) -> None:
@@ -48,7 +49,7 @@ def _listen(channel: Channel, inbox: SimpleQueue[list[Command]]) -> None:
     os._exit(0)
 
 
-def _schedule(scheduler: Scheduler, inbox: SimpleQueue[list[Command]]) -> None:
+def _schedule(scheduler: Scheduler | EmbeddingScheduler, inbox: SimpleQueue[list[Command]]) -> None:
     while True:
         commands = [] if scheduler.busy else inbox.get()
         while not inbox.empty():
@@ -56,10 +57,10 @@ def _schedule(scheduler: Scheduler, inbox: SimpleQueue[list[Command]]) -> None:
         for command in commands:
             if isinstance(command, Submit):
                 scheduler.submit(command.key, command.job)
-            elif isinstance(command, Pieces):
-                scheduler.lexicon = Lexicon(command)
-            else:
+            elif isinstance(command, Cancel):
                 scheduler.cancel(command.key)
+            elif isinstance(scheduler, Scheduler):
+                scheduler.lexicon = Lexicon(command)
         scheduler.step()
 
 

@@ -5,9 +5,11 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from functools import cached_property
 from hashlib import blake2b
 
 from tokenport_adapters.errors import EngineError, LoadError
+from tokenport_adapters.guide import Guide, Lexicon, Pieces
 from tokenport_adapters.protocol import Codec, EngineInfo, Job, Status, Step
 from tokenport_adapters.registry import ReplicaSpec
 from tokenport_adapters.remote.progress import Progress
@@ -49,8 +51,18 @@ class RemoteEngine(ABC):
     @abstractmethod
     def score(self, job: Job) -> AsyncGenerator[Step, None]: ...
 
+    async def embed(self, job: Job) -> Step:
+        raise EngineError("it cannot embed")
+
     def out_of_range(self, job: Job) -> dict[str, str]:
         return {}
+
+    async def guide(self, job: Job) -> Guide:
+        return await asyncio.to_thread(lambda: Guide(self._lexicon, job))
+
+    @cached_property
+    def _lexicon(self) -> Lexicon:
+        return Lexicon(Pieces.of(self.codec))
 
     def assumed_context_length(self) -> int:
         """For a server that does not tell its own."""
@@ -76,6 +88,9 @@ class RemoteEngine(ABC):
         progress = Progress(job, self.info.vocab_size)
         try:
             yield Step()
+            if job.pooling:
+                yield await self.embed(job)
+                return
             if progress.unscored:
                 async with aclosing(self.score(job)) as steps:
                     async for step in steps:

@@ -9,7 +9,6 @@ import asyncio
 import json
 import math
 from collections.abc import AsyncGenerator
-from functools import cached_property
 from typing import Any
 from urllib.parse import urlencode
 
@@ -19,7 +18,7 @@ from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from tokenport_adapters.errors import EngineError, no_token_left
-from tokenport_adapters.guide import Guide, Lexicon, Pieces
+from tokenport_adapters.guide import Guide
 from tokenport_adapters.protocol import Alternatives, EngineInfo, Job, Logprob, Step
 from tokenport_adapters.registry import Adapter, ReplicaSpec
 from tokenport_adapters.remote import vocabulary
@@ -134,7 +133,7 @@ class LlamaServerEngine(RemoteEngine):
 
     async def _sample_guided(self, job: Job) -> AsyncGenerator[Step, None]:
         """A token a call, under our own mask: the server's grammar starts anew with every call."""
-        guide = await asyncio.to_thread(lambda: Guide(self._lexicon, job))
+        guide = await self.guide(job)
         while True:
             biases = await asyncio.to_thread(self._masking_biases, job, guide)
             fields = self._sampling(job) | {"n_predict": 1, "logit_bias": biases}
@@ -144,10 +143,6 @@ class LlamaServerEngine(RemoteEngine):
                 yield step
             if len(job.output) == before:
                 return
-
-    @cached_property
-    def _lexicon(self) -> Lexicon:
-        return Lexicon(Pieces.of(self.codec))
 
     def _masking_biases(self, job: Job, guide: Guide) -> list[tuple[int, float | bool]]:
         assert self.info

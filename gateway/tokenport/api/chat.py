@@ -11,6 +11,7 @@ from tokenport.api.constraints import output_grammar, reply_shape
 from tokenport.api.exchange import Exchange
 from tokenport.api.inputs import chat_text
 from tokenport.api.messages import conversation, new_call_id
+from tokenport.api.pictures import read_pictures
 from tokenport.api.requests import ChatRequest
 from tokenport.api.respond import Responder
 from tokenport.errors import ApiError
@@ -18,7 +19,8 @@ from tokenport.generation.limits import check_alternatives, check_sequences
 from tokenport.generation.model import Model
 from tokenport.generation.output import Delta
 from tokenport.generation.prepare import Plan, prepare
-from tokenport.generation.prompts import text_prompt
+from tokenport.generation.prompts import Prompt, text_prompt
+from tokenport.media.images import Picture
 from tokenport.text.grammar.check import GrammarChecker
 from tokenport.text.reply.calls import Call
 
@@ -26,23 +28,32 @@ from tokenport.text.reply.calls import Call
 async def chat(exchange: Exchange, request: ChatRequest) -> None:
     """Write the next message of a conversation."""
     target = exchange.hold(request.model)
-    work = partial(_plan, target.model, request, exchange.service.grammars)
-    plan = await exchange.prepare(target, work, request.candidates, bool(request.constrained_by))
+    pictures = await read_pictures(target.model, request, exchange.service.config)
+    work = partial(_plan, target.model, request, pictures, exchange.service.grammars)
+    blocks = bool(request.constrained_by or pictures)
+    plan = await exchange.prepare(target, work, request.candidates, blocks)
     lease = await exchange.admit(target, plan.jobs)
     await ChatResponder(target, request, plan, lease).send(exchange)
 
 
-def _plan(model: Model, request: ChatRequest, grammars: GrammarChecker) -> Plan:
+def _plan(
+    model: Model, request: ChatRequest, pictures: list[Picture], grammars: GrammarChecker
+) -> Plan:
     check_alternatives(request.top_logprobs, model.limits, "top_logprobs")
     check_alternatives(request.prompt_logprobs, model.limits, "prompt_logprobs")
     check_sequences(request.candidates, model.limits, "n")
     tools = [tool.for_template() for tool in request.tools]
-    chat = conversation(model, request.messages, _variables(model, request), tools)
+    chat = conversation(
+        model, request.messages, _variables(model, request), tools, with_images=True
+    )
     text = chat_text(model, chat, request)
     must_fit = request.truncate_prompt_tokens is None
     prompt = text_prompt(
         model, text, "messages", request.add_special_tokens, offsets=False, must_fit=must_fit
     )
+    if pictures:
+        ids, media = model.images.place(prompt.ids, pictures)
+        prompt = Prompt(ids, prompt.param, media=media)
     wanted = request.wanted(request.top_logprobs if request.logprobs else None)
     continued = chat.messages[-1]["content"] if request.continue_final_message else None
     shape = reply_shape(model, request, text.string, continued)

@@ -19,7 +19,7 @@ from tokenport.errors import ApiError
 from tokenport.generation.catalog import Target
 from tokenport.routing.lease import Lease
 from tokenport.routing.pool import Pool
-from tokenport_adapters.protocol import Job, trace_headers
+from tokenport_adapters.protocol import Job, Task, trace_headers
 
 T = TypeVar("T")
 encode = msgspec.json.Encoder().encode
@@ -70,9 +70,11 @@ class Exchange:
         self.record.model = target.model.name
         return target
 
-    def hold(self, name: str | None) -> Target:
+    def hold(self, name: str | None, task: Task | None = "generate") -> Target:
         """A loaded model, which no reload closes before this request has ended."""
         target = self.find(name)
+        if task:
+            target.check_task(task)
         target.check_loaded()
         self._pool = target.model.pool
         self._pool.users += 1

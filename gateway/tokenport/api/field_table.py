@@ -11,6 +11,8 @@ _LABELS = {
     "return_token_ids": "`return_token_ids`, `skip_special_tokens: false`",
     "structured_outputs": "`structured_outputs`, `response_format`, required or strict tools",
     "resume+grammar": "The same, under a grammar (`resume+grammar`)",
+    "embeddings": "`/v1/embeddings`",
+    "pooling": "A model's `pooling`, where its own files say otherwise or nothing",
     "resume": "[Taking over a stream](routing.md#failover) (`resume`)",
     "resume+penalty": "The same, under a frequency or presence penalty (`resume+penalty`)",
 }

@@ -10,13 +10,15 @@ from tokenport.text.chat import Conversation
 from tokenport.text.tokenizer import Text
 
 
-def each_prompt(prompts: Prompts, limits: Limits) -> dict[str, str | list[int]]:
+def each_prompt(
+    prompts: Prompts, limits: Limits, field: str = "prompt"
+) -> dict[str, str | list[int]]:
     """The prompts, each under its name in the request."""
     if isinstance(prompts, str) or isinstance(prompts[0], int):
-        return {"prompt": prompts}
-    check_sequences(len(prompts), limits, "prompt")
+        return {field: prompts}
+    check_sequences(len(prompts), limits, field)
     several = cast(list[str | list[int]], prompts)
-    return {f"prompt[{index}]": prompt for index, prompt in enumerate(several)}
+    return {f"{field}[{index}]": prompt for index, prompt in enumerate(several)}
 
 
 def chat_text(model: Model, conversation: Conversation, fields: TemplateFields) -> Text:

@@ -16,22 +16,35 @@ from tokenport.validation import Fields, refusal
 _ARGUMENTS_DEPTH = 64
 
 
+class ImageUrl(Fields):
+    url: str
+    """A `data:` URL, or one on a host that the config lists."""
+    detail: Literal["auto", "high"] = "auto"
+
+
 class ContentPart(Fields):
-    type: Literal["text", "refusal"]
+    type: Literal["text", "refusal", "image_url"]
+    image_url: ImageUrl | None = None
     text: str = ""
     refusal: str = ""
     cache_control: Any = None
 
     @model_validator(mode="before")
     @classmethod
-    def _text_only(cls, data: Any) -> Any:
+    def _known_kind(cls, data: Any) -> Any:
         if isinstance(data, dict) and isinstance(kind := data.get("type"), str):
-            if kind not in ("text", "refusal"):
-                message = f"only text parts are available on this server, not '{shorten(kind)}'"
+            if kind not in ("text", "refusal", "image_url"):
+                message = f"only text and image_url parts are available, not '{shorten(kind)}'"
                 raise refusal("type", message, "unsupported_parameter")
             if data.get(kind) is None:
                 raise refusal(kind, "is required")
         return data
+
+    def for_template(self) -> dict[str, str]:
+        is_image = self.type == "image_url"
+        return (
+            {"type": "image"} if is_image else {"type": "text", "text": self.text or self.refusal}
+        )
 
 
 class FunctionCall(Fields):
@@ -76,9 +89,11 @@ class Message(Fields):
         return self
 
     def for_template(self, short_ids: bool) -> dict[str, Any]:
-        content = self.content or self.refusal or ""
+        content: Any = self.content or self.refusal or ""
         if isinstance(content, list):
-            content = "\n".join(part.text or part.refusal for part in content)
+            content = [part.for_template() for part in content]
+            if all(part["type"] == "text" for part in content):
+                content = "\n".join(part["text"] for part in content)
         optional = {
             "name": self.name,
             "tool_calls": [call.for_template(short_ids) for call in self.tool_calls or ()],
@@ -92,12 +107,27 @@ class Message(Fields):
 Messages = Annotated[list[Message], Field(min_length=1, max_length=16_384, fail_fast=True)]
 
 
+def image_urls(messages: list[Message]) -> dict[str, str]:
+    """Each under its name in the request."""
+    return {
+        f"messages[{index}].content[{at}].image_url": part.image_url.url
+        for index, message in enumerate(messages)
+        if isinstance(message.content, list)
+        for at, part in enumerate(message.content)
+        if part.type == "image_url" and part.image_url
+    }
+
+
 def conversation(
     model: Model,
     messages: list[Message],
     variables: dict[str, Any],
     tools: list[dict[str, Any]] | None,
+    with_images: bool = False,
 ) -> Conversation:
+    if not with_images and (urls := image_urls(messages)):
+        message = "Only /v1/chat/completions takes images."
+        raise ApiError(message, next(iter(urls)), code="unsupported_parameter")
     written = [message.for_template(_has_short_ids(model)) for message in messages]
     return Conversation(written, tools or None, variables)
 

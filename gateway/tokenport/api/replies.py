@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from tokenport_adapters.protocol import State
+from tokenport_adapters.protocol import State, Task
 
 
 class CompletionTokensDetails(Struct):
@@ -150,6 +150,21 @@ class ScoredPassages(Struct, kw_only=True):
     usage: ScoringUsage
 
 
+class EmbeddedInput(Struct, kw_only=True):
+    object: Literal["embedding"] = "embedding"
+    index: int
+    embedding: list[float] | str
+    replica: str
+    weight_version: str
+
+
+class EmbeddedInputs(Struct, kw_only=True):
+    object: Literal["list"] = "list"
+    model: str
+    data: list[EmbeddedInput]
+    usage: ScoringUsage
+
+
 class Tokenized(Struct):
     count: int
     max_model_len: int
@@ -178,6 +193,7 @@ class ModelCard(Struct, kw_only=True):
     object: Literal["model"] = "model"
     created: int
     owned_by: str = "tokenport"
+    task: Task
     context_length: int | None
     defaults: dict[str, Any]
     replicas: list[ReplicaCard]

@@ -2,13 +2,13 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from tokenport.api.messages import Messages
 from tokenport.api.structured import StructureFields
 from tokenport.api.tools import ToolFields
 from tokenport.generation.prepare import Wanted
-from tokenport.sampling import Count, GenerationFields, SchedulingFields, TokenIds
+from tokenport.sampling import Count, GenerationFields, Priority, SchedulingFields, TokenIds
 from tokenport.validation import Fields, refusal
 
 _Some = Field(min_length=1, fail_fast=True)
@@ -202,3 +202,15 @@ class TokenizeRequest(PromptOrMessages, TemplateFields):
 
 class DetokenizeRequest(ModelRequest):
     tokens: TokenIds
+
+
+class EmbeddingRequest(ModelRequest):
+    input: Prompts
+    """A string or a list of them; token ids only if the model sets accept_token_ids."""
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: PositiveInt | None = None
+    """Keeps only this many leading values, before normalising."""
+    truncate_prompt_tokens: Annotated[Count, Field(gt=0)] | Literal[-1] | None = None
+    """Keeps only this many of an input's first tokens; -1 keeps as many as fit."""
+    priority: Priority = 0
+    user: Ignored = None

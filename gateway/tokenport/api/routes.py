@@ -3,6 +3,7 @@
 from tokenport.api import admin, replies, requests, status, tokens
 from tokenport.api.chat import chat
 from tokenport.api.completions import complete
+from tokenport.api.embeddings import embeddings
 from tokenport.api.endpoint import Operation
 from tokenport.api.logprobs import logprobs
 
@@ -44,6 +45,7 @@ OPERATIONS = (
             "next": {"prompt": _PROMPT, "top_logprobs": 1, "next": 3},
         },
     ),
+    Operation("/v1/embeddings", embeddings, replies.EmbeddedInputs, requests.EmbeddingRequest),
     Operation(
         "/tokenize",
         tokens.tokenize,

@@ -66,6 +66,7 @@ def _card(target: Target) -> replies.ModelCard:
     return replies.ModelCard(
         id=target.name,
         created=_STARTED,
+        task=model.config.task,
         context_length=model.context_length if model.described else None,
         defaults=model.defaults.model_dump(exclude_unset=True),
         replicas=[replica_card(each, model.loaded) for each in model.pool.labelled(target.label)],

@@ -38,6 +38,7 @@ def serve(
     chat_template: Annotated[
         str | None, typer.Option(help="A Jinja file, or chatml-tools. Default: the model's own.")
     ] = None,
+    task: Annotated[str | None, typer.Option(help="generate, the default, or embed.")] = None,
     option: Annotated[
         list[str] | None,
         typer.Option("--option", "-o", metavar="KEY=VALUE", help="An engine option; repeatable."),
@@ -52,10 +53,10 @@ def serve(
         if model and not config:
             replica = {"engine": engine, "url": url, "options": _options(option or [])}
             entry = {"source": model, "tokenizer": tokenizer, "replicas": [replica]}
-            entry["chat_template"] = chat_template
+            entry |= {"chat_template": chat_template, "task": task}
             settings = parse_config({"models": {name or model: entry}})
         elif config and not (
-            model or engine or url or name or tokenizer or chat_template or option
+            model or engine or url or name or tokenizer or chat_template or task or option
         ):
             settings = load_config(config)
         else:

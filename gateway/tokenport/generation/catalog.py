@@ -10,6 +10,7 @@ from tokenport.generation.model import Model
 from tokenport.metrics import Metrics
 from tokenport.routing import refusals
 from tokenport_adapters.errors import LoadError
+from tokenport_adapters.protocol import Task
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,13 @@ class Target:
     @property
     def name(self) -> str:
         return self.model.name if self.label is None else f"{self.model.name}@{self.label}"
+
+    def check_task(self, task: Task) -> None:
+        if (own := self.model.config.task) != task:
+            message = (
+                f"Model '{self.model.name}' has task: {own}, and this route needs task: {task}."
+            )
+            raise ApiError(message, "model", code="wrong_task")
 
     def check_loaded(self) -> None:
         if not self.model.loaded:

@@ -48,7 +48,8 @@ def _mismatch(info: EngineInfo, vocabulary: Vocabulary, context_length: int) -> 
     if info.vocab_size < len(vocabulary) - len(vocabulary.control_ids):
         return f"it has {info.vocab_size} token ids, but the tokenizer has {len(vocabulary)}"
     for token, piece in info.sample_pieces:
-        if token < len(vocabulary) and (ours := vocabulary.piece(token)) != piece:
+        # Less spaces, which WordPiece's decoder leaves out before punctuation.
+        if token < len(vocabulary) and (ours := vocabulary.piece(token)).strip() != piece.strip():
             return (
                 f"its vocabulary is not the tokenizer's: id {token} is {piece!r} there, and "
                 f"{ours!r} here"

@@ -9,6 +9,21 @@ T = TypeVar("T")
 _BACKLOG = 256
 
 
+async def in_order(streams: Sequence[AsyncGenerator[T, None]]) -> list[T]:
+    """The one result of each stream."""
+
+    async def numbered(index: int) -> AsyncGenerator[tuple[int, T], None]:
+        async with aclosing(streams[index]) as stream:
+            async for item in stream:
+                yield index, item
+
+    results: dict[int, T] = {}
+    async with aclosing(merge(list(map(numbered, range(len(streams)))))) as batches:
+        async for batch in batches:
+            results.update(batch)
+    return [results[index] for index in range(len(streams))]
+
+
 async def merge(streams: Sequence[AsyncGenerator[T, None]]) -> AsyncGenerator[list[T], None]:
     """Yields whatever has arrived. The first failure, or closing this, closes all the streams."""
     if len(streams) == 1:

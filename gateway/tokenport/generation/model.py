@@ -9,6 +9,7 @@ from pathlib import Path
 from tokenport.config import Limits, ModelConfig, ReplicaConfig, is_inline_template
 from tokenport.errors import ApiError
 from tokenport.generation.fit import check_replica, settle_defaults
+from tokenport.media.placing import ImagePlacer
 from tokenport.metrics import Metrics
 from tokenport.routing.discovery import DiscoveredMember
 from tokenport.routing.member import Member, replica_spec
@@ -46,6 +47,7 @@ class Model:
             self._earlier.pool if self._earlier else Pool(name, self._members, limits, metrics)
         )
         self._last_infos: list[EngineInfo] = self._earlier._infos() if self._earlier else []
+        self.images: ImagePlacer = self._earlier.images if self._earlier else ImagePlacer(config)
         self._text_source: str = config.tokenizer or config.source
         self._text_settings: object = _text_settings(config)
 
@@ -56,7 +58,10 @@ class Model:
 
     @property
     def context_length(self) -> int:
-        return self.config.context_length or min(info.context_length for info in self._infos())
+        if self.config.context_length:
+            return self.config.context_length
+        shortest = min(info.context_length for info in self._infos())
+        return min(shortest, (self.text.embedding and self.text.embedding.max_length) or shortest)
 
     @property
     def vocab_size(self) -> int:
@@ -106,6 +111,7 @@ class Model:
         await asyncio.gather(*(member.close() for member in self._own_members(sparing)))
         if hasattr(self, "text") and not (sparing and sparing.pool is self.pool):
             self.text.tokenizer.close()
+            self.images.close()
 
     def _member(self, config: ReplicaConfig, metrics: Metrics) -> Member:
         spec = replica_spec(config, self.config, self.name)
@@ -154,7 +160,9 @@ async def _start(members: list[Member], codec: TextCodec | None) -> None:
 
 
 def _weights(config: ModelConfig) -> object:
-    return config.source, config.revision, config.tokenizer
+    """All that makes the same ids, or the same image, give other numbers."""
+    reading = config.task, config.pooling, config.processor_options
+    return config.source, config.revision, config.tokenizer, reading
 
 
 def _text_settings(config: ModelConfig) -> object:
@@ -163,4 +171,4 @@ def _text_settings(config: ModelConfig) -> object:
         with suppress(OSError):
             template = Path(config.chat_template).read_bytes()
     parsers = config.tool_parser, config.reasoning_parser
-    return template, parsers, config.eos_token_ids, config.allow_control_tokens
+    return template, parsers, config.normalize, config.eos_token_ids, config.allow_control_tokens

@@ -66,9 +66,10 @@ def prepare(
         _check_min_tokens(request, max_tokens)
         fitted.append(_with_text(model, prompt) if wanted.prompt_text else prompt)
         at_once = max_tokens <= _SHORT_OUTPUT and not (wanted.stream or fields.stop)
+        job = replace(template, prompt=prompt.ids, media=prompt.media)
+        job = replace(job, max_tokens=max_tokens, at_once=at_once)
         jobs += [
-            replace(template, prompt=prompt.ids, max_tokens=max_tokens, seed=seed, at_once=at_once)
-            for seed in _seeds(fields.seed, prompt.ids, fields.candidates)
+            replace(job, seed=seed) for seed in _seeds(fields.seed, prompt.ids, fields.candidates)
         ]
     check_entries(jobs, model.limits)
     return Plan(fitted, jobs, fields, wanted)
@@ -94,7 +95,9 @@ def _job_template(model: Model, fields: GenerationFields, wanted: Wanted, ranked
         stop_token_ids=tuple(fields.stop_token_ids),
         ignore_eos=fields.ignore_eos,
         logprobs=logprobs,
-        logprobs_mode="raw" if logprobs is None else _plainest_mode(fields.logprobs_mode, sampling),
+        logprobs_mode="raw"
+        if logprobs is None
+        else _plainest_mode(fields.logprobs_mode, sampling, wanted.grammar),
         scoring=None
         if wanted.prompt_logprobs is None
         else Scoring(top=wanted.prompt_logprobs, ranks=wanted.ranks),
@@ -141,9 +144,9 @@ def _bad_words(model: Model, words: list[str]) -> tuple[tuple[int, ...], ...]:
     return tuple(sorted(encoded))
 
 
-def _plainest_mode(mode: LogprobsMode, sampling: Sampling) -> LogprobsMode:
+def _plainest_mode(mode: LogprobsMode, sampling: Sampling, grammar: Grammar | None) -> LogprobsMode:
     """The simplest mode that gives the same numbers, so that more engines can give them."""
-    if mode == "processed" and not changed_fields(sampling):
+    if mode == "processed" and not (changed_fields(sampling) or grammar):
         mode = "temperature"
     if sampling.temperature == 0 or (mode == "temperature" and sampling.temperature == 1):
         return "raw"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tokenport.errors import ApiError, over_limit
 from tokenport.generation.model import Model
 from tokenport.text.tokenizer import Encoding, Text
+from tokenport_adapters.protocol import Media
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +16,7 @@ class Prompt:
     text: str | None = None
     """What the caller wrote, while `offsets` place each id in it."""
     offsets: list[int] | None = None
+    media: tuple[Media, ...] = ()
 
 
 def text_prompt(

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
 
-from tokenport.generation.merge import merge
+from tokenport.generation.merge import in_order
 from tokenport.routing.failover import Run
 from tokenport.routing.lease import Lease
 from tokenport_adapters.protocol import Alternatives, Job, Logprob
@@ -29,17 +29,10 @@ class Scores:
 
 
 async def score(jobs: list[Job], lease: Lease) -> list[Scores]:
-    results: dict[int, Scores] = {}
-    streams = [_score_one(index, job, lease) for index, job in enumerate(jobs)]
-    async with aclosing(merge(streams)) as batches:
-        async for batch in batches:
-            results.update(batch)
-    return [results[index] for index in range(len(jobs))]
+    return await in_order([_score_one(job, lease) for job in jobs])
 
 
-async def _score_one(
-    index: int, job: Job, lease: Lease
-) -> AsyncGenerator[tuple[int, Scores], None]:
+async def _score_one(job: Job, lease: Lease) -> AsyncGenerator[Scores, None]:
     assert job.scoring
     entries: list[Logprob | None] = [None] * job.scoring.start
     run, likeliest = Run(lease, job), None
@@ -47,4 +40,4 @@ async def _score_one(
         async for step in steps:
             entries += step.scores
             likeliest = step.next or likeliest
-    yield index, Scores(entries, likeliest, run.finish())
+    yield Scores(entries, likeliest, run.finish())

@@ -12,7 +12,7 @@ _MOST_BLOCKS = 32_768
 
 def block_hashes(job: Job) -> list[int]:
     """One for each whole block, covering all before it. A collision costs only a cache miss."""
-    hashes, chain = [], hash(job.cache_salt)
+    hashes, chain = [], hash(job.cache_key)
     tokens = iter(job.prompt[:_LONGEST_PREFIX])
     for block in zip(*[tokens] * _BLOCK_TOKENS, strict=False):
         hashes.append(chain := hash((chain, block)))

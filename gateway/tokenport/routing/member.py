@@ -14,6 +14,8 @@ def replica_spec(config: ReplicaConfig, model: ModelConfig, public_name: str) ->
         name=config.name,
         source=config.source or model.source,
         options=config.options,
+        task=model.task,
+        processor_options=model.processor_options,
         # A revision names a commit of the model's own repository, and of no other.
         revision=model.revision if config.source in (None, model.source) else None,
         context_length=model.context_length,

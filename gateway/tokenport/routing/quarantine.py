@@ -14,11 +14,15 @@ class Quarantine:
         self._until: dict[int, float] = {}
 
     def add(self, job: Job) -> None:
-        self._until.setdefault(hash(tuple(job.prompt)), monotonic() + SECONDS)
+        self._until.setdefault(_fingerprint(job), monotonic() + SECONDS)
 
     def holds(self, jobs: Iterable[Job]) -> bool:
         for prompt, until in list(self._until.items()):
             if until > monotonic() and len(self._until) <= _MOST_PROMPTS:
                 break
             del self._until[prompt]
-        return bool(self._until) and any(hash(tuple(job.prompt)) in self._until for job in jobs)
+        return bool(self._until) and any(_fingerprint(job) in self._until for job in jobs)
+
+
+def _fingerprint(job: Job) -> int:
+    return hash((*job.prompt, *(each.digest for each in job.media)))

@@ -9,6 +9,9 @@ _SPELLINGS = {
     "prompt_logprobs+temperature": "Scoring a prompt at a temperature",
     "return_token_ids": "return_token_ids (which skip_special_tokens: false needs too)",
     "structured_outputs": "This constraint on the output",
+    "image_url": "An image",
+    "embeddings": "Embedding",
+    "pooling": "A pooling that the model's own files do not name",
     "prompt": "This prompt",
 }
 

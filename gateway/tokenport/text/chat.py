@@ -14,7 +14,7 @@ from tokenport.text.vocabulary import Vocabulary
 @dataclass(frozen=True, slots=True)
 class Conversation:
     messages: list[Message]
-    """Each with `role` and a string as `content`."""
+    """Each with `role` and a string as `content`, or a list of parts if it has an image."""
     tools: list[dict[str, Any]] | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
 
@@ -52,6 +52,8 @@ class ChatRenderer:
         """The text up to the end of the last message's content, for the model to go on with."""
         mark, end = new_mark(), new_mark()
         content = conversation.messages[-1]["content"]
+        if not isinstance(content, str):
+            raise ApiError("A message with an image cannot be continued.", "continue_final_message")
         # The space shows whether the template trims: if so, it would have trimmed the content.
         marked = self._render(conversation.with_content(-1, f"{content}{end} "), False, mark)
         before, found, after = marked.rpartition(end)

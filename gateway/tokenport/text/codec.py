@@ -10,6 +10,7 @@ class TextCodec:
         self._tokenizer, stated = text.tokenizer, text.architecture
         self.vocab_size: int = stated.get("vocab_size") or len(text.tokenizer.vocabulary)
         self.context_length = stated.get("max_position_embeddings") or stated.get("n_positions")
+        self.has_vision = text.has_vision
 
     def piece(self, token: int) -> bytes:
         return self._tokenizer.vocabulary.piece(token)

@@ -12,10 +12,12 @@ from jinja2 import TemplateSyntaxError
 
 from tokenport.config import ModelConfig, is_inline_template
 from tokenport.text.chat import ChatRenderer
+from tokenport.text.files import read_json, read_text
 from tokenport.text.gguf_tokenizer import GgufTokenizer
 from tokenport.text.json_tokenizer import JsonTokenizer
 from tokenport.text.reply.detect import reasoning_format, tool_format
 from tokenport.text.reply.formats import ReasoningFormat, ToolFormat
+from tokenport.text.sentence_files import EmbeddingSettings, load_embedding_settings
 from tokenport.text.tokenizer import Tokenizer
 from tokenport.text.turns import end_of_turn_id
 from tokenport_adapters.errors import LoadError
@@ -51,6 +53,11 @@ class ModelText:
     """The model's config.json, if it has one."""
     tool_format: ToolFormat | None
     reasoning_format: ReasoningFormat | None
+    embedding: EmbeddingSettings | None
+
+    @property
+    def has_vision(self) -> bool:
+        return "vision_config" in self.architecture
 
 
 def load_text(config: ModelConfig, source: str) -> ModelText | None:
@@ -78,12 +85,12 @@ def load_text(config: ModelConfig, source: str) -> ModelText | None:
 
 
 def _from_folder(config: ModelConfig, folder: Path, tokenizer_folder: Path) -> ModelText:
-    settings = _json(tokenizer_folder / "tokenizer_config.json")
+    settings = read_json(tokenizer_folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in settings:
-        settings |= _json(tokenizer_folder / "special_tokens_map.json")
+        settings |= read_json(tokenizer_folder / "special_tokens_map.json")
     weights = _weights_folder(config, folder)
-    model_config = _json(weights / "config.json")
-    generation = _json(weights / "generation_config.json")
+    model_config = read_json(weights / "config.json")
+    generation = read_json(weights / "generation_config.json")
     stated = {**model_config.get("text_config", {}), **model_config, **generation}
     file = tokenizer_folder / "tokenizer.json"
     try:
@@ -143,21 +150,28 @@ def _assemble(
     eos_ids = own if config.eos_token_ids is None else set(config.eos_token_ids)
     end_of_turn = end_of_turn_id(chat, tokenizer.vocabulary)
     ends = own | eos_ids | (set() if end_of_turn is None else {end_of_turn})
-    formats = tool_format(config.tool_parser, chat), reasoning_format(config.reasoning_parser, chat)
     return ModelText(
-        tokenizer, chat, tuple(sorted(eos_ids)), frozenset(ends), defaults, architecture, *formats
+        tokenizer,
+        chat,
+        tuple(sorted(eos_ids)),
+        frozenset(ends),
+        defaults,
+        architecture,
+        tool_format(config.tool_parser, chat),
+        reasoning_format(config.reasoning_parser, chat),
+        load_embedding_settings(config) if config.task == "embed" else None,
     )
 
 
 def _templates(folder: Path, settings: dict[str, Any]) -> dict[str, str | None]:
-    stated = settings.get("chat_template") or _json(folder / "chat_template.json").get(
+    stated = settings.get("chat_template") or read_json(folder / "chat_template.json").get(
         "chat_template"
     )
     listed = stated if isinstance(stated, list) else [{"name": "default", "template": stated}]
     templates = {entry["name"]: entry["template"] for entry in listed}
     files = {"default": "chat_template.jinja", "tool_use": _FILES[-1]}
     return {
-        name: _read(folder / file) if (folder / file).is_file() else templates.get(name)
+        name: read_text(folder / file) if (folder / file).is_file() else templates.get(name)
         for name, file in files.items()
     }
 
@@ -168,7 +182,7 @@ def _renderer(
     templates = {name: source for name, source in own.items() if source}
     if chosen := config.chat_template:
         file = _BUILT_IN_TEMPLATES.get(chosen, Path(chosen))
-        templates = {"default": chosen if is_inline_template(chosen) else _read(file)}
+        templates = {"default": chosen if is_inline_template(chosen) else read_text(file)}
     try:
         return ChatRenderer(templates, tokenizer.vocabulary, config.allow_control_tokens)
     except TemplateSyntaxError as error:
@@ -176,19 +190,3 @@ def _renderer(
             f"the chat template is not valid Jinja, at line {error.lineno}: {error.message} "
             "Set chat_template to one that is."
         ) from error
-
-
-def _read(file: Path) -> str:
-    try:
-        return file.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise LoadError(f"'{file}' could not be read: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise LoadError(f"'{file}' is not UTF-8 text: {error.reason}") from error
-
-
-def _json(file: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(_read(file))) if file.is_file() else {}
-    except (ValueError, TypeError) as error:
-        raise LoadError(f"'{file}' is not a JSON object: {error}") from error

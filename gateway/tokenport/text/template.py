@@ -84,7 +84,7 @@ class ChatTemplate:
             message = {**message, "role": "system"}
         if "reasoning_content" in message:
             message = {"thinking": message["reasoning_content"], **message}
-        if self._needs_parts:
+        if self._needs_parts and isinstance(message["content"], str):
             message = {**message, "content": _as_parts(message["content"])}
         return message
 

@@ -51,5 +51,5 @@ ADAPTER = Adapter(
     _create,
     LlamaCppOptions,
     with_url=llama_server.ADAPTER,
-    variants={"llama.cpp": LocalEngine.capabilities},
+    variants={"llama.cpp": LocalEngine.capabilities - {"image_url"}},
 )

@@ -27,8 +27,23 @@ _count = _bind("ggml_nelements", ctypes.c_int64)
 _data = _bind("ggml_get_data_f32", ctypes.POINTER(ctypes.c_float))
 
 
+def _tanh_gelu(x: Array) -> Array:
+    return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x)))
+
+
+def _erf_gelu(x: Array) -> Array:
+    """NumPy has no erf. This is Abramowitz and Stegun's 7.1.26, which is within 1.5e-7."""
+    t = 1 / (1 + 0.3275911 * np.abs(x) / math.sqrt(2))
+    series = 0.254829592 + t * (
+        -0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))
+    )
+    return 0.5 * (x + np.abs(x) * (1 - t * series * np.exp(-0.5 * x * x)))
+
+
 class ExactGelu:
-    def __init__(self) -> None:
+    def __init__(self, erf: bool) -> None:
+        """`erf` is for a model that was trained with GELU itself, and not its tanh form."""
+        self._gelu = _erf_gelu if erf else _tanh_gelu
         self.was_needed = False
         self.callback = llama_cpp.ggml_backend_sched_eval_callback(self._on_node)
         self._input: Array = np.empty(0, dtype=np.float32)
@@ -43,8 +58,7 @@ class ExactGelu:
             # A copy, because GELU overwrites its input.
             self._input = values.copy()
         elif values.shape == self._input.shape:
-            x = self._input
-            exact = 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x)))
+            exact = self._gelu(self._input)
             # Anything beyond float16's rounding means that the node had another input.
             if np.allclose(exact, values, rtol=4e-3, atol=1e-3):
                 values[:] = exact

@@ -10,6 +10,7 @@ from tqdm import tqdm
 from tokenport_adapters.errors import LoadError
 from tokenport_adapters.local.llamacpp import native
 from tokenport_adapters.local.llamacpp.adapter import LlamaCppOptions
+from tokenport_adapters.local.llamacpp.encoder import LlamaCppEncoder
 from tokenport_adapters.local.llamacpp.files import find_gguf
 from tokenport_adapters.local.llamacpp.gelu import ExactGelu
 from tokenport_adapters.local.llamacpp.runner import LlamaCppRunner
@@ -19,7 +20,8 @@ from tokenport_adapters.protocol import EngineInfo
 from tokenport_adapters.registry import ReplicaSpec
 
 # llama.cpp allocates its whole cache at once, which for 128k tokens can outweigh the model.
-_LONGEST_DEFAULT_CONTEXT = 32_768
+# An input to embed takes one pass, whose memory grows with the square of its length.
+_LONGEST_DEFAULT_CONTEXT = {"generate": 32_768, "embed": 2048}
 _PASSED_AS_THEY_ARE = (
     *("rope_freq_base", "rope_freq_scale", "offload_kqv", "yarn_orig_ctx"),
     *("yarn_ext_factor", "yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow"),
@@ -30,23 +32,28 @@ def load(spec: ReplicaSpec) -> LlamaCppRunner:
     options = LlamaCppOptions.model_validate(spec.options)
     path = find_gguf(spec.source, options.filename, options.revision or spec.revision)
     model = _load_weights(path, options)
+    if spec.task == "generate":
+        _check_causal(model, path)
     info = _describe(model, path, _context_length(model, options, spec))
     cache_tokens = options.cache_size(info.context_length)
-    batch_tokens = min(options.n_batch, cache_tokens)
+    batch_tokens, kind = min(options.n_batch, cache_tokens), LlamaCppRunner
+    if spec.task == "embed":
+        cache_tokens = batch_tokens = max(options.n_batch, info.context_length)
+        kind = LlamaCppEncoder
     capacity = Capacity(min(options.max_sequences, batch_tokens), cache_tokens, batch_tokens)
     exact = info.precision == "f32"
     params = context_params(options, capacity, exact)
     on_cpu = options.n_gpu_layers == 0 or not llama_cpp.llama_supports_gpu_offload()
     if exact and on_cpu:
-        gelu = ExactGelu()
-        runner = LlamaCppRunner(model, params, info, capacity, gelu.callback)
+        gelu = ExactGelu(erf=native.metadata(model, "general.architecture") == "bert")
+        runner = kind(model, params, info, capacity, gelu.callback)
         runner.forward([Feed(0, 0, [0], 1)])
         runner.cut(0, 0)
         if gelu.was_needed:
             return runner
         # The callback slows every pass, and only a new context can be rid of it.
         runner.close()
-    return LlamaCppRunner(model, context_params(options, capacity, exact), info, capacity)
+    return kind(model, context_params(options, capacity, exact), info, capacity)
 
 
 def model_params(options: LlamaCppOptions) -> Any:
@@ -109,18 +116,20 @@ def _load_weights(path: Path, options: LlamaCppOptions) -> Any:
             return True
 
         params.progress_callback = llama_cpp.llama_progress_callback(show)
-        model = native.open_model(path, params)
+        return native.open_model(path, params)
+
+
+def _check_causal(model: Any, path: Path) -> None:
     architecture = native.metadata(model, "general.architecture")
     bidirectional = native.metadata(model, f"{architecture}.attention.causal") == "false"
     if bidirectional or llama_cpp.llama_model_has_encoder(model):
-        raise LoadError(f"'{path}' is not a causal language model")
-    return model
+        raise LoadError(f"'{path}' is not a causal language model; for embeddings, set task: embed")
 
 
 def _context_length(model: Any, options: LlamaCppOptions, spec: ReplicaSpec) -> int:
     trained = int(llama_cpp.llama_model_n_ctx_train(model))
     if options.n_ctx is None:
-        return min(trained, spec.context_length or _LONGEST_DEFAULT_CONTEXT)
+        return min(trained, spec.context_length or _LONGEST_DEFAULT_CONTEXT[spec.task])
     has_rope = llama_cpp.llama_model_rope_type(model) != llama_cpp.LLAMA_ROPE_TYPE_NONE
     if options.n_ctx > trained and not has_rope:
         raise LoadError(f"n_ctx is {options.n_ctx}, but this model has only {trained} positions")

@@ -43,7 +43,7 @@ class LlamaCppRunner:
         if status := llama_cpp.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode returned {status}: {native.recent_errors()}")
         ends = np.cumsum([feed.outputs for feed in feeds])
-        return list(np.split(self._logits(int(ends[-1])), ends[:-1]))
+        return list(np.split(self._outputs(int(ends[-1])), ends[:-1]))
 
     def share(self, source: int, target: int, length: int) -> int:
         if self._has_state:
@@ -60,7 +60,7 @@ class LlamaCppRunner:
         llama_cpp.llama_batch_free(self._batch)
         llama_cpp.llama_free(self._context)
 
-    def _logits(self, rows: int) -> Array:
+    def _outputs(self, rows: int) -> Array:
         """A view of llama.cpp's own buffer, whose rows follow the batch's order."""
         shape = (rows, self.info.vocab_size)
         if rows == 0:

@@ -68,12 +68,13 @@ class BatchedRunner:
     def _batches(self, feeds: list[Feed]) -> list[list[Feed]]:
         """Groups feeds of like size, since padding costs as much as tokens do."""
         batches: list[list[Feed]] = []
-        for feed in sorted(feeds, key=lambda feed: (len(feed.tokens), feed.start)):
+        plain = [feed for feed in feeds if not feed.media]
+        for feed in sorted(plain, key=lambda feed: (len(feed.tokens), feed.start)):
             if batches and self._pads_little([*batches[-1], feed]):
                 batches[-1].append(feed)
             else:
                 batches.append([feed])
-        return batches
+        return batches + [[feed] for feed in feeds if feed.media]
 
     def _pads_little(self, batch: list[Feed]) -> bool:
         cached, new = [feed.start for feed in batch], [len(feed.tokens) for feed in batch]
@@ -96,7 +97,12 @@ class BatchedRunner:
         first = min(wanted, default=width)
         rows = [self._rows.get(feed.slot) for feed in batch]
         logits, cache = self._model.forward(
-            ids, _join(rows, past), width - first, attention_mask=mask, position_ids=positions
+            ids,
+            _join(rows, past),
+            width - first,
+            batch[0].media,
+            attention_mask=mask,
+            position_ids=positions,
         )
         logits, outputs = for_sampler(logits), []
         for index, feed in enumerate(batch):

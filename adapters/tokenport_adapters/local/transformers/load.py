@@ -5,17 +5,25 @@ from typing import Any
 
 import torch
 from tqdm import tqdm
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 from transformers.quantizers import AutoQuantizationConfig
 
 from tokenport_adapters.errors import LoadError
 from tokenport_adapters.hub import is_gguf_file
 from tokenport_adapters.local.options import usable_cores
-from tokenport_adapters.local.runner import Capacity, Feed, Runner
+from tokenport_adapters.local.runner import Capacity, Encoder, Feed, Runner
 from tokenport_adapters.local.transformers.adapter import TransformersOptions
 from tokenport_adapters.local.transformers.batched import BatchedRunner
+from tokenport_adapters.local.transformers.encoder import TransformersEncoder
 from tokenport_adapters.local.transformers.model import Model
 from tokenport_adapters.local.transformers.solo import SoloRunner
+from tokenport_adapters.local.transformers.vision import ImageReader, takes_images
 from tokenport_adapters.protocol import EngineInfo
 from tokenport_adapters.registry import ReplicaSpec
 
@@ -23,24 +31,45 @@ from tokenport_adapters.registry import ReplicaSpec
 _DEFAULT_CONTEXT = 8192
 
 
-def load(spec: ReplicaSpec) -> Runner:
+def load(spec: ReplicaSpec) -> Runner | Encoder:
     options = TransformersOptions.model_validate(spec.options)
     if options.threads or "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(options.threads or usable_cores())
-    module = _load_weights(spec, options)
-    model = Model(module)
+    origin = {
+        "revision": options.revision or spec.revision,
+        "trust_remote_code": options.trust_remote_code,
+    }
+    module = _load_weights(spec, options, origin)
+    if spec.task == "embed":
+        return _encoder(module, spec, options)
+    model = Model(module, ImageReader(spec, origin))
     logits, cache = model.forward([[0, 1, 2]], None, last=1)
     context_length = _context_length(module.config.get_text_config(decoder=True), spec)
-    info = EngineInfo(context_length, logits.shape[-1], _precision(module))
     capacity = Capacity(
         options.max_sequences, options.cache_size(context_length), options.batch_tokens
     )
     can_batch = model.takes_positions and BatchedRunner.can_join(cache, length=3)
+    sees = can_batch and takes_images(module)
+    info = EngineInfo(context_length, logits.shape[-1], _precision(module), takes_images=sees)
     runner = (BatchedRunner if can_batch else SoloRunner)(model, info, capacity)
     if options.compile:
         model.compile({} if options.compile is True else options.compile)
         _warm_up(runner)
     return runner
+
+
+def _encoder(module: Any, spec: ReplicaSpec, options: TransformersOptions) -> Encoder:
+    length = _context_length(module.config, spec)
+    # RoBERTa's kin number their positions from just after the padding's.
+    positions = getattr(getattr(module, "embeddings", None), "position_embeddings", None)
+    if positions is not None and positions.padding_idx is not None:
+        length = min(length, positions.num_embeddings - positions.padding_idx - 1)
+    info = EngineInfo(length, module.get_input_embeddings().num_embeddings, _precision(module))
+    if options.compile:
+        module.compile(**{"dynamic": True, **({} if options.compile is True else options.compile)})
+    return TransformersEncoder(
+        module, info, Capacity(options.max_sequences, 0, options.batch_tokens)
+    )
 
 
 def _warm_up(runner: Runner) -> None:
@@ -52,19 +81,19 @@ def _warm_up(runner: Runner) -> None:
             runner.cut(slot, 0)
 
 
-def _load_weights(spec: ReplicaSpec, options: TransformersOptions) -> Any:
+def _load_weights(spec: ReplicaSpec, options: TransformersOptions, origin: dict[str, Any]) -> Any:
     if is_gguf_file(spec.source):
         raise LoadError(f"'{spec.source}' is a GGUF file: use the llamacpp engine for it")
-    origin = {
-        "revision": options.revision or spec.revision,
-        "trust_remote_code": options.trust_remote_code,
-    }
-    if AutoConfig.from_pretrained(spec.source, **origin).is_encoder_decoder:
+    config = AutoConfig.from_pretrained(spec.source, **origin)
+    if config.is_encoder_decoder:
         raise LoadError(f"'{spec.source}' is an encoder-decoder model; only causal ones are served")
-    module, report = AutoModelForCausalLM.from_pretrained(
+    sees = hasattr(config, "vision_config") and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    kind = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+    module, report = (AutoModel if spec.task == "embed" else kind).from_pretrained(
         spec.source, output_loading_info=True, **origin, **_load_arguments(options)
     )
-    if missing := sorted(report["missing_keys"]):
+    # An encoder's pooler is never used.
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
         # transformers would fill them with random numbers, and every answer would be wrong.
         raise LoadError(f"'{spec.source}' lacks {len(missing)} weights, such as {missing[0]}")
     return module.eval()

@@ -6,12 +6,15 @@ from typing import Any
 import torch
 
 from tokenport_adapters.local.arrays import Array
+from tokenport_adapters.local.transformers.vision import ImageReader
+from tokenport_adapters.protocol import Media
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 class Model:
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, read_images: ImageReader | None = None) -> None:
+        self._read_images = read_images
         parameters = inspect.signature(module.forward).parameters
         self.takes_positions = "position_ids" in parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), None)
@@ -23,8 +26,13 @@ class Model:
     def compile(self, settings: dict[str, Any]) -> None:
         self._call = torch.compile(self._call, **{"dynamic": True, **settings})
 
-    def forward(self, ids: Any, cache: Any, last: int, **inputs: Any) -> tuple[Any, Any]:
+    def forward(
+        self, ids: Any, cache: Any, last: int, media: tuple[Media, ...] = (), **inputs: Any
+    ) -> tuple[Any, Any]:
         """The logits of the `last` columns of ids, and the grown cache, if the model keeps one."""
+        if media:
+            assert self._read_images
+            inputs |= self._read_images(media)
         arguments = {
             name: torch.as_tensor(value, device=self._device)
             for name, value in {"input_ids": ids, **inputs}.items()

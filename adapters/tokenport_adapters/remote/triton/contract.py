@@ -28,8 +28,11 @@ class Contract(ABC):
     async def probe(self) -> None:
         """Narrows `capabilities` to what this model has."""
 
-    @abstractmethod
-    def sample(self, job: Job) -> AsyncGenerator[Step, None]: ...
+    def sample(self, job: Job) -> AsyncGenerator[Step, None]:
+        raise EngineError("it cannot generate")
+
+    async def embed(self, job: Job) -> Step:
+        raise EngineError("it cannot embed")
 
     def score(self, job: Job) -> AsyncGenerator[Step, None]:
         raise EngineError("it cannot score a prompt")

@@ -12,6 +12,7 @@ from tokenport_adapters.protocol import EngineInfo, Job, Step
 from tokenport_adapters.registry import ReplicaSpec, require_extra
 from tokenport_adapters.remote.engine import RemoteEngine
 from tokenport_adapters.remote.triton.contract import Contract
+from tokenport_adapters.remote.triton.embedder import Embedder
 from tokenport_adapters.remote.triton.export import PlainExport
 from tokenport_adapters.remote.triton.model import TritonModel
 from tokenport_adapters.remote.triton.over_http import HttpTransport
@@ -19,7 +20,13 @@ from tokenport_adapters.remote.triton.tensorrt import TensorRtEngine, TensorRtEn
 from tokenport_adapters.remote.triton.transport import Transport
 from tokenport_adapters.remote.triton.vllm_backend import VllmBackend
 
-CONTRACTS: tuple[type[Contract], ...] = (TensorRtEngine, TensorRtEnsemble, VllmBackend, PlainExport)
+CONTRACTS: tuple[type[Contract], ...] = (
+    TensorRtEngine,
+    TensorRtEnsemble,
+    VllmBackend,
+    PlainExport,
+    Embedder,
+)
 _UNLOAD_SECONDS = 10
 _MAX_CONCURRENCY = 64
 
@@ -67,7 +74,8 @@ class TritonEngine(RemoteEngine):
         }
         config = await self._transport.config()
         model = TritonModel(self._transport, config, self._options.tensors, parameters)
-        kind = next((contract for contract in CONTRACTS if contract.fits(model)), None)
+        suited = [each for each in CONTRACTS if (each is Embedder) == (self.spec.task == "embed")]
+        kind = next((contract for contract in suited if contract.fits(model)), None)
         if kind is None:
             raise LoadError(
                 f"its inputs ({', '.join(model.inputs)}) and outputs ({', '.join(model.outputs)}) "
@@ -85,6 +93,10 @@ class TritonEngine(RemoteEngine):
     def sample(self, job: Job) -> AsyncGenerator[Step, None]:
         assert self._contract
         return self._contract.sample(job)
+
+    async def embed(self, job: Job) -> Step:
+        assert self._contract
+        return await self._contract.embed(job)
 
     def score(self, job: Job) -> AsyncGenerator[Step, None]:
         assert self._contract

@@ -1,6 +1,7 @@
 """A plain Hugging Face export: ids or text in, and `generate`'s options as request parameters."""
 
 from collections.abc import AsyncGenerator
+from typing import Any
 
 from tokenport_adapters.errors import EngineError
 from tokenport_adapters.protocol import Job, Step
@@ -19,21 +20,16 @@ class PlainExport(Contract):
 
     @staticmethod
     def fits(model: TritonModel) -> bool:
-        return bool(_input_name(model) and _output_name(model))
+        return bool(input_name(model) and _output_name(model))
 
     async def probe(self) -> None:
-        self.takes_text = _input_name(self.model) != "input_ids"
+        self.takes_text = input_name(self.model) != "input_ids"
         gives_text = self.model.is_text(self.model.outputs[_output_name(self.model)])
         self.capabilities = _SAMPLING if gives_text else self.most
 
     async def sample(self, job: Job) -> AsyncGenerator[Step, None]:
         ids, name = [*job.prompt, *job.output], _output_name(self.model)
-        values = {
-            "input_ids": ids,
-            "attention_mask": [1] * len(ids),
-            "token_type_ids": [0] * len(ids),
-        }
-        given = {_input_name(self.model): self.prompt_text(job)} if self.takes_text else values
+        given = export_inputs(self, job)
         responses = [each[name] async for each in self.model.infer(given, [name], _parameters(job))]
         if len(responses) != 1:
             raise EngineError(f"it sent {len(responses)} replies in place of one")
@@ -46,6 +42,13 @@ class PlainExport(Contract):
         yield Step(
             tuple(output[len(ids) :] if output[: len(ids)] == ids else output), finish="stop"
         )
+
+
+def export_inputs(contract: Contract, job: Job) -> dict[str, Any]:
+    if contract.takes_text:
+        return {input_name(contract.model): contract.prompt_text(job)}
+    ids = [*job.prompt, *job.output]
+    return {"input_ids": ids, "attention_mask": [1] * len(ids), "token_type_ids": [0] * len(ids)}
 
 
 def _parameters(job: Job) -> Parameters:
@@ -63,7 +66,7 @@ def _parameters(job: Job) -> Parameters:
     return parameters
 
 
-def _input_name(model: TritonModel) -> str:
+def input_name(model: TritonModel) -> str:
     if "input_ids" in model.inputs:
         return "input_ids"
     texts = [name for name, tensor in model.inputs.items() if model.is_text(tensor)]

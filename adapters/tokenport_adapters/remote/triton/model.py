@@ -36,6 +36,10 @@ class TritonModel:
     def is_text(self, tensor: Mapping[str, Any]) -> bool:
         return bool(tensor["data_type"] == "TYPE_STRING")
 
+    def rank(self, output: str) -> int:
+        """With the batch's dimension."""
+        return len(self.outputs[output].get("dims", [])) + self._batched
+
     async def infer(
         self,
         values: Mapping[str, Any],

@@ -3,11 +3,13 @@
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from hashlib import sha256
 from typing import Any
 
+import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
+from tokenport_adapters.embedding import embedded
 from tokenport_adapters.errors import EngineError, EngineUnavailable, LoadError
 from tokenport_adapters.protocol import (
     Alternatives,
@@ -16,21 +18,21 @@ from tokenport_adapters.protocol import (
     Job,
     Logprob,
     Sampling,
+    Scoring,
     Step,
 )
 from tokenport_adapters.registry import ReplicaSpec
 from tokenport_adapters.remote import vocabulary
 from tokenport_adapters.remote.engine import RemoteEngine
 from tokenport_adapters.remote.http import HttpClient, StatusError
-from tokenport_adapters.remote.vllm import sampling
-from tokenport_adapters.remote.vllm.schemas import unenforced
+from tokenport_adapters.remote.vllm import grammars, media, sampling
 
 log = logging.getLogger(__name__)
 
 _ALWAYS = (
     sampling.SAMPLING_CAPABILITIES
     | sampling.ID_CAPABILITIES
-    | {"cache_salt", "resume", "structured_outputs"}
+    | {"cache_salt", "resume", "structured_outputs", "image_url", "embeddings"}
 )
 _PATH = "/v1/completions"
 
@@ -77,6 +79,14 @@ class _Completion(Struct, gc=False):
         return details.cached_tokens if details else None
 
 
+class _Vector(Struct):
+    embedding: bytes
+
+
+class _Vectors(Struct):
+    data: list[_Vector]
+
+
 class _Card(Struct):
     id: str
     max_model_len: int | None = None
@@ -117,21 +127,57 @@ class VllmEngine(RemoteEngine):
         card = await self.identify()
         self._model = card.id
         await vocabulary.check_pieces(self._detokenize, self.codec)
-        self._mode = await sampling.probe_mode(self.codec, self._first_alternatives)
-        lacking = () if await self._follows_grammars() else ("structured_outputs",)
-        self.capabilities = capabilities(self._mode).difference(lacking)
+        if self.spec.task == "embed":
+            await self.embed(Job([0], 0))
+            self.capabilities = frozenset({"embeddings"})
+        else:
+            self.capabilities = await self._probe_generation()
         context_length = card.max_model_len or self.assumed_context_length()
         return EngineInfo(context_length, self.codec.vocab_size, self._precision)
+
+    async def embed(self, job: Job) -> Step:
+        body = {"model": self._model, "input": job.prompt, "encoding_format": "base64"}
+        reply = await self._http.call("/v1/embeddings", _Vectors, body | {"use_activation": False})
+        if len(reply.data) != 1 or len(vector := reply.data[0].embedding) % 4:
+            raise EngineError("it did not send one embedding")
+        return embedded(np.frombuffer(vector, "<f4"))
 
     def out_of_range(self, job: Job) -> dict[str, str]:
         reasons = sampling.out_of_range(job, self._mode, self._max_logprobs)
         if job.scoring and self.info and len(job.prompt) >= self.info.context_length:
             reasons["prompt"] = "scores only a prompt that is shorter than its context"
-        if job.grammar and (reason := _grammar_limit(job, job.grammar)):
+        if job.media and (job.logprobs or 0) >= self._max_logprobs:
+            reasons["top_logprobs"] = f"takes at most {self._max_logprobs - 1} with an image"
+        if job.grammar and (reason := grammars.limit(job, job.grammar)):
             reasons["structured_outputs"] = reason
         return reasons
 
-    async def sample(self, job: Job) -> AsyncGenerator[Step, None]:
+    def sample(self, job: Job) -> AsyncGenerator[Step, None]:
+        return self._sample_guided(job) if job.grammar else self._sample(job)
+
+    async def _sample_guided(self, job: Job) -> AsyncGenerator[Step, None]:
+        assert job.grammar
+        # The two libraries spell JSON a little differently, so only other output can be checked.
+        guide = await self.guide(job) if job.grammar.schemas == () else None
+        rescores = grammars.needs_rescoring(job)
+        ids: list[int] = []
+        async with aclosing(
+            self._sample(replace(job, logprobs=None) if rescores else job)
+        ) as steps:
+            async for step in steps:
+                if guide and not guide.accepts(step.ids):
+                    raise EngineError("its output does not fit the grammar")
+                ids += step.ids
+                yield Step(cached=step.cached) if rescores else step
+        if rescores:
+            scoring = Scoring(len(job.prompt), job.logprobs or 0)
+            async for step in self.score(replace(job, prompt=job.prompt + ids, scoring=scoring)):
+                yield Step(tuple(ids), step.scores)
+
+    def _sample(self, job: Job) -> AsyncGenerator[Step, None]:
+        return media.sample(self._http, self._model, job) if job.media else self._sample_text(job)
+
+    async def _sample_text(self, job: Job) -> AsyncGenerator[Step, None]:
         if job.at_once:
             reply = await self._complete(job)
             yield _step([reply.only_choice], job.logprobs, reply.cached)
@@ -186,20 +232,22 @@ class VllmEngine(RemoteEngine):
         body |= {"return_token_ids": True, "return_tokens_as_token_ids": True, **more}
         if job.logprobs is not None:
             body["logprobs"] = job.logprobs
-        if job.grammar:
-            if job.output:
-                raise EngineError("it stopped early, and cannot go on under a grammar")
-            body["structured_outputs"] = {"grammar": job.grammar.lark}
-        if job.cache_salt:
-            # Hashed, because vLLM refuses some characters in a salt.
-            body["cache_salt"] = sha256(job.cache_salt.encode()).hexdigest()
-        return body
+        return body | sampling.salt(job)
 
     async def _complete(self, job: Job, **more: Any) -> _Completion:
         return await self._http.call(_PATH, _Completion, self._body(job, **more))
 
     async def _first_alternatives(self, job: Job) -> Alternatives:
         return _alternatives((await self._complete(job)).only_choice, job.logprobs or 0)
+
+    async def _probe_generation(self) -> frozenset[str]:
+        self._mode = await sampling.probe_mode(self.codec, self._first_alternatives)
+        found = {
+            "structured_outputs": await self._follows_grammars(),
+            "image_url": self.codec.has_vision and await media.has_route(self._http, self._model),
+            "embeddings": False,
+        }
+        return capabilities(self._mode) - {name for name, has in found.items() if not has}
 
     async def _follows_grammars(self) -> bool:
         """An older server ignores the field, and some of its grammar libraries take no Lark."""
@@ -217,13 +265,6 @@ class VllmEngine(RemoteEngine):
         if "prompt" not in reply:
             raise LoadError("it does not answer as vLLM does; check the replica's engine")
         return str(reply["prompt"])
-
-
-def _grammar_limit(job: Job, grammar: Grammar) -> str | None:
-    if job.sampling.allowed_token_ids or job.sampling.min_tokens or job.stop_token_ids:
-        return "takes no grammar with allowed_token_ids, min_tokens or stop_token_ids"
-    gap = unenforced(grammar)
-    return gap and f"would not enforce {gap}"
 
 
 def _step(choices: list[_Choice], count: int | None, cached: int | None = None) -> Step:

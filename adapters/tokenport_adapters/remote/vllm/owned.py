@@ -45,7 +45,9 @@ class OwnedVllmOptions(BaseModel):
 def command_line(spec: ReplicaSpec, options: OwnedVllmOptions, port: int) -> list[str]:
     command = options.command or [sys.executable]
     words = shlex.split(command) if isinstance(command, str) else command
-    flags = {"revision": spec.revision, "max_model_len": spec.context_length}
+    flags: dict[str, Any] = {"revision": spec.revision, "max_model_len": spec.context_length}
+    flags |= {"runner": "pooling"} if spec.task == "embed" else {}
+    flags |= {"mm_processor_kwargs": dict(spec.processor_options) or None}
     flags |= {name.replace("-", "_"): value for name, value in (options.model_extra or {}).items()}
     flags |= {"max_logprobs": options.max_logprobs, "host": "127.0.0.1", "port": port}
     # `vllm serve` takes the model as an argument, and the module takes it as a flag.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Awaitable, Callable
+from hashlib import sha256
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -68,7 +69,16 @@ def parameters(job: Job, own_ends: bool = True) -> dict[str, Any]:
     if job.seeded:
         # Only then, because a seed slows vLLM's whole batch.
         values["seed"] = call_seed(job)
+    if job.grammar:
+        if done:
+            raise EngineError("it stopped early, and cannot go on under a grammar")
+        values["structured_outputs"] = {"grammar": job.grammar.lark}
     return values
+
+
+def salt(job: Job) -> dict[str, str]:
+    """Hashed, because vLLM refuses some characters in a salt."""
+    return {"cache_salt": sha256(job.cache_salt.encode()).hexdigest()} if job.cache_salt else {}
 
 
 def out_of_range(job: Job, mode: ServerMode, max_logprobs: int) -> dict[str, str]:
@@ -96,7 +106,7 @@ def _processed_will_do(job: Job) -> bool:
     if job.logprobs_mode == "processed":
         return True
     same_scale = job.logprobs_mode == "temperature" or job.sampling.temperature in (0, 1)
-    return same_scale and not changed_fields(job.sampling)
+    return same_scale and not (changed_fields(job.sampling) or job.grammar)
 
 
 async def probe_mode(codec: Codec, ask: Callable[[Job], Awaitable[Alternatives]]) -> ServerMode:

@@ -6,27 +6,24 @@ compiles it. The child has a smaller stack than any engine, so what passes here 
 
 import os
 import resource
-import subprocess
 import threading
 from functools import lru_cache
 
 from llguidance import LLMatcher
 
 from tokenport.errors import ApiError, shorten
-from tokenport_adapters.child import Channel, spawn
+from tokenport_adapters.child import Channel, Helper
 from tokenport_adapters.protocol import Grammar
 
 _SECONDS = 5
-_START_SECONDS = 60
 _STACK_BYTES = 2**20
 _MEMORY_BYTES = 2**31
 
 
 class GrammarChecker:
     def __init__(self) -> None:
-        self._child: tuple[subprocess.Popen[bytes], Channel] | None = None
-        self._lock = threading.Lock()
-        self._fault = lru_cache(maxsize=64)(self._ask)
+        self._helper = Helper(__name__, _SECONDS)
+        self._fault = lru_cache(maxsize=64)(lambda lark: self._helper.ask(lark, str))
 
     def check(self, grammar: Grammar) -> None:
         """Blocks, and so belongs off the event loop."""
@@ -39,36 +36,12 @@ class GrammarChecker:
             raise ApiError(message, grammar.field, code="invalid_grammar")
 
     def close(self) -> None:
-        if child := self._child:
-            self._child = None
-            child[0].kill()
-            child[0].wait()
-            child[1].close()
-
-    def _ask(self, lark: str) -> str:
-        with self._lock:
-            try:
-                channel = self._channel()
-                channel.send(lark)
-                return str(channel.receive(str))
-            except OSError:
-                self.close()
-                raise
-
-    def _channel(self) -> Channel:
-        if not self._child or self._child[0].poll() is not None:
-            self.close()
-            process, connection = spawn(__name__)
-            self._child = process, Channel(connection)
-            connection.settimeout(_START_SECONDS)
-            self._child[1].receive(str)
-            connection.settimeout(_SECONDS)
-        return self._child[1]
+        self._helper.close()
 
 
 def _answer(channel: Channel) -> None:
     try:
-        channel.send("ready")
+        channel.send(None)
         while True:
             fault = LLMatcher.validate_grammar(channel.receive(str))
             # Less the position and the excerpt, which are of our Lark and not the caller's text.

@@ -12,6 +12,7 @@ from tokenport_adapters.protocol import Grammar
 
 # Unbounded, a weak model writes whitespace until its tokens run out.
 _JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}}
+_ESCAPES = re.compile(r"\\x([0-9a-fA-F]{2})|\\.")
 _ANCHORS = re.compile(r"\A\^|(?<!\\)\$\Z")
 
 
@@ -46,6 +47,8 @@ class LarkWriter:
 
     def regex(self, pattern: str) -> str:
         """It must match the whole, so anchors at its ends say nothing. Digits are ASCII."""
+        # xgrammar would read further hex digits into a two-digit escape.
+        pattern = _ESCAPES.sub(lambda found: rf"\u00{found[1]}" if found[1] else found[0], pattern)
         return f"/{regex_to_lark(_ANCHORS.sub('', pattern) or '()', 'dw')}/"
 
     def grammar(self, text: str) -> str:
@@ -79,4 +82,4 @@ def _without(marker: str) -> str:
 
 
 def _escape(character: str) -> str:
-    return character if character.isalnum() else f"\\x{ord(character):02x}"
+    return f"\\{character}" if character in "[]/" else character

@@ -33,7 +33,7 @@ def tool_calls(
     choices = (_call(writer, form, name, schema) for name, schema in parameters.items())
     body, several = writer.rule(" | ".join(choices)), shape.parallel and form.parallel
     if not form.opening:
-        return rf"{body} | /\s*([^\s\x7b](.|\n)*)?/" if or_text else body
+        return rf"{body} | /\s*([^\s{{](.|\n)*)?/" if or_text else body
     if form.layout == "list":
         body, several = f'"[" {body} (", " {body})* "]"' if several else f'"[" {body} "]"', False
     if form.closing:

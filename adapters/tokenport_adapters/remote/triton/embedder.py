@@ -1,0 +1,40 @@
+"""An embedding model: ids or text in, and one vector out, or one for each token."""
+
+from tokenport_adapters.embedding import embedded, pool
+from tokenport_adapters.errors import EngineError
+from tokenport_adapters.protocol import Job, Step
+from tokenport_adapters.remote.triton.contract import Contract
+from tokenport_adapters.remote.triton.export import export_inputs, input_name
+from tokenport_adapters.remote.triton.model import TritonModel
+
+
+class Embedder(Contract):
+    title = "embedding model"
+    most = frozenset({"embeddings", "pooling"})
+
+    @staticmethod
+    def fits(model: TritonModel) -> bool:
+        return bool(input_name(model) and _output_name(model))
+
+    async def probe(self) -> None:
+        self.takes_text = input_name(self.model) != "input_ids"
+        pooled = self.model.rank(_output_name(self.model)) < 3
+        self.capabilities = self.most - {"pooling"} if pooled else self.most
+
+    async def embed(self, job: Job) -> Step:
+        assert job.pooling
+        name = _output_name(self.model)
+        replies = [each[name] async for each in self.model.infer(export_inputs(self, job), [name])]
+        if len(replies) != 1:
+            raise EngineError(f"it sent {len(replies)} replies in place of one")
+        if "pooling" not in self.capabilities:
+            return embedded(replies[0])
+        if replies[0].size % len(job.prompt):
+            raise EngineError("it did not send a state for each token")
+        return embedded(pool(replies[0].reshape(len(job.prompt), -1), job.pooling.mode))
+
+
+def _output_name(model: TritonModel) -> str:
+    floats = [name for name, tensor in model.outputs.items() if "FP" in tensor["data_type"]]
+    known = ("sentence_embedding", "token_embeddings", "last_hidden_state")
+    return next((name for name in known if name in floats), floats[0] if len(floats) == 1 else "")

@@ -1,0 +1,72 @@
+"""Embeds inputs. Engines pool; cutting and normalising are done here, and so alike for all."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenport.errors import ApiError
+from tokenport.generation.merge import in_order
+from tokenport.generation.model import Model
+from tokenport.generation.prompts import check_fits, encode
+from tokenport.routing.failover import Run
+from tokenport.routing.lease import Lease
+from tokenport.text.tokenizer import Text
+from tokenport_adapters.protocol import Job
+
+
+@dataclass(frozen=True, slots=True)
+class Embedding:
+    pooled: bytes
+    replica: str
+
+    def vector(self, dimensions: int | None, normalize: bool) -> NDArray[np.float32]:
+        whole = np.frombuffer(self.pooled, "<f4")
+        check_dimensions(dimensions, len(whole))
+        cut = whole[:dimensions]
+        length = float(np.linalg.norm(cut.astype(np.float64))) if normalize else 1.0
+        return np.asarray(cut / (length or 1.0), dtype="<f4")
+
+
+def check_dimensions(dimensions: int | None, size: int | None) -> None:
+    if dimensions and size and dimensions > size:
+        raise ApiError(f"dimensions is {dimensions}, but the model gives {size}.", "dimensions")
+
+
+def input_ids(model: Model, given: str | list[int], param: str, keep: int | None) -> list[int]:
+    """With `keep`, a text loses its end, but not the special tokens that follow it."""
+    assert model.text.embedding
+    keep = model.context_length if keep == -1 else keep
+    if isinstance(given, list):
+        if not model.config.accept_token_ids:
+            raise ApiError(
+                f"{param} is token ids, which clients such as LangChain make with another model's "
+                "tokenizer. Send text (there, set check_embedding_ctx_length=False), or set the "
+                "model's accept_token_ids in the server's config.",
+                param,
+            )
+        ids = given[:keep]
+    else:
+        tokenizer = model.text.tokenizer
+        text = Text(given.lower() if model.text.embedding.lower_case else given)
+        own = encode(model, text, param, spans=False, must_fit=keep is None).ids
+        before, after = tokenizer.prefix_ids, tokenizer.suffix_ids
+        room = None if keep is None else max(0, keep - len(before) - len(after))
+        ids = before + own[:room] + after
+    if not ids:
+        raise ApiError(f"{param} has no tokens, so there is nothing to embed.", param)
+    check_fits(model, ids, param)
+    return ids
+
+
+async def embed(jobs: list[Job], lease: Lease) -> list[Embedding]:
+    return await in_order([_embed_one(job, lease) for job in jobs])
+
+
+async def _embed_one(job: Job, lease: Lease) -> AsyncGenerator[Embedding, None]:
+    run = Run(lease, job)
+    async with aclosing(run.steps()) as steps:
+        pooled = b"".join([step.embedding async for step in steps])
+    yield Embedding(pooled, run.finish())

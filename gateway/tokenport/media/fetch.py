@@ -1,0 +1,86 @@
+"""Gets the bytes behind a URL: a `data:` one, or one on a host that the config lists."""
+
+import asyncio
+import binascii
+from base64 import b64decode
+
+import aiohttp
+from yarl import URL
+
+from tokenport.config import Config
+from tokenport.errors import ApiError, over_limit, shorten
+
+_MOST_REDIRECTS = 3
+
+
+async def fetch(url: str, param: str, config: Config) -> bytes:
+    limit = config.limits.max_image_bytes
+    if url[:5].lower() == "data:":
+        data = await asyncio.to_thread(_decode, url, param)
+    else:
+        address, seconds = _allowed(url, param, config.image_hosts), config.limits.image_timeout
+        try:
+            async with asyncio.timeout(seconds):
+                data = await _download(address, param, limit)
+        except TimeoutError:
+            why = (
+                f"took more than {seconds:g} seconds (limits.image_timeout in the server's config)"
+            )
+            raise bad_image(param, why) from None
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            raise bad_image(param, f"could not be fetched ({type(error).__name__})") from None
+    if len(data) > limit:
+        raise over_limit(f"{param} has {len(data)} bytes or more", "max_image_bytes", limit, param)
+    return data
+
+
+def bad_image(param: str, why: str) -> ApiError:
+    return ApiError(f"{param} {why}.", param, code="invalid_image")
+
+
+def _decode(url: str, param: str) -> bytes:
+    head, _, body = url.partition(",")
+    if not head.endswith(";base64"):
+        raise bad_image(param, "should have the form data:image/png;base64,...")
+    try:
+        return b64decode("".join(body.split()), validate=True)
+    except (binascii.Error, ValueError) as error:
+        raise bad_image(param, f"is not valid base64: {error}") from None
+
+
+def _allowed(url: str, param: str, hosts: list[str]) -> URL:
+    """The very object that is checked is the one fetched, so that no two parsers can disagree."""
+    try:
+        address = URL(url)
+        host = address.host_port_subcomponent
+    except ValueError:
+        raise bad_image(param, "is not a valid URL") from None
+    if address.scheme not in ("http", "https") or not host or address.user or address.password:
+        raise bad_image(param, "should be a data: URL, or an http(s) one without a password")
+    if host not in hosts and f"{host}:{address.port}" not in hosts:
+        raise bad_image(
+            param,
+            f"is on '{shorten(host)}', which is not among image_hosts in the server's config. "
+            "Send the image as a data: URL",
+        )
+    return address
+
+
+async def _download(address: URL, param: str, limit: int) -> bytes:
+    """Stops reading once it is past the limit."""
+    headers = {"accept-encoding": "identity"}
+    async with aiohttp.ClientSession(headers=headers, auto_decompress=False) as session:
+        for _ in range(_MOST_REDIRECTS + 1):
+            async with session.get(address, allow_redirects=False) as response:
+                if response.status == 200:
+                    data = bytearray()
+                    while len(data) <= limit and (chunk := await response.content.readany()):
+                        data += chunk
+                    return bytes(data)
+                if "location" not in response.headers:
+                    raise bad_image(param, f"was answered with status {response.status}")
+                moved = address.join(URL(response.headers["location"]))
+                if moved.origin() != address.origin():
+                    raise bad_image(param, "redirects to another host, which is not followed")
+                address = moved
+    raise bad_image(param, f"redirects more than {_MOST_REDIRECTS} times")

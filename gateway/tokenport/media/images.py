@@ -1,0 +1,66 @@
+"""Checks an image, and leaves nothing in it that two engines could read differently."""
+
+import warnings
+from dataclasses import dataclass
+from io import BytesIO
+
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from tokenport.config import Limits
+from tokenport.errors import ApiError, over_limit
+from tokenport.media.fetch import bad_image
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_ORIENTATION = 0x0112
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    """Upright and in RGB."""
+
+    data: bytes
+    content_type: str
+    size: tuple[int, int]
+    param: str
+
+
+def read_picture(data: bytes, param: str, limits: Limits) -> Picture:
+    try:
+        image = Image.open(BytesIO(data), formats=_FORMATS)
+        # From the header, before any pixel is decoded.
+        if image.width * image.height > limits.max_image_pixels:
+            raise _too_large(f"{image.width} x {image.height}", param, limits)
+        if getattr(image, "is_animated", False) and image.format != "MPO":
+            raise bad_image(param, "is animated; send one frame")
+        image.load()
+        is_plain = image.mode == "RGB" and not image.has_transparency_data
+        if is_plain and image.format in _FORMATS[:2] and image.getexif().get(_ORIENTATION, 1) == 1:
+            return Picture(data, f"image/{str(image.format).lower()}", image.size, param)
+        return _rewritten(image, param)
+    except ApiError:
+        raise
+    except Image.DecompressionBombError:
+        raise _too_large("hundreds of millions of", param, limits) from None
+    except UnidentifiedImageError:
+        raise bad_image(param, "is not a PNG, JPEG, WebP or GIF image") from None
+    except Exception as error:
+        # Pillow's decoders raise many kinds.
+        raise bad_image(param, f"is damaged: {error}") from None
+
+
+def _rewritten(image: Image.Image, param: str) -> Picture:
+    upright = ImageOps.exif_transpose(image)
+    if upright.mode.startswith("I"):
+        # Sixteen bits of grey, which a plain conversion would clip to white.
+        upright = upright.point(lambda value: value / 257).convert("L")
+    upright = upright.convert("RGBA")
+    flat, buffer = Image.new("RGB", upright.size, "white"), BytesIO()
+    flat.paste(upright, mask=upright)
+    flat.save(buffer, "PNG", compress_level=1)
+    return Picture(buffer.getvalue(), "image/png", flat.size, param)
+
+
+def _too_large(count: str, param: str, limits: Limits) -> ApiError:
+    what = f"{param} has {count} pixels"
+    return over_limit(what, "max_image_pixels", limits.max_image_pixels, param)

@@ -1,0 +1,97 @@
+"""SmolVLM on transformers and vLLM, against transformers' own `generate`."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from tests.support.gateway import serving
+from tests.support.http import CHAT, joined, user
+from tests.support.images import about, data_url, painted
+from tests.support.parts import VLM, hub_model
+from tests.support.reference import assert_close
+from tests.support.servers import vllm_server
+
+OPTIONS = {"do_image_splitting": False}
+QUESTION = "What colour is it?"
+GREEDY = {"temperature": 0, "max_tokens": 6, "return_token_ids": True, "logprobs": True}
+
+
+@cache
+def expected(*colours, splits=False, size=(96, 64)):
+    """The prompt, the greedy ids, and each step's logprobs."""
+    processor = AutoProcessor.from_pretrained(hub_model(VLM))
+    model = AutoModelForImageTextToText.from_pretrained(hub_model(VLM), dtype="float32")
+    parts = [*({"type": "image"} for _ in colours), {"type": "text", "text": QUESTION}]
+    text = processor.apply_chat_template(user(parts), add_generation_prompt=True)
+    images = [[painted(colour, size) for colour in colours]]
+    inputs = processor(text=text, images=images, return_tensors="pt", do_image_splitting=splits)
+    options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    output = model.generate(**inputs, max_new_tokens=GREEDY["max_tokens"], **options)
+    prompt = inputs["input_ids"][0].tolist()
+    return (
+        prompt,
+        output.sequences[0, len(prompt) :].tolist(),
+        torch.cat(output.logits).log_softmax(-1),
+    )
+
+
+@pytest.fixture(scope="module")
+def gateway():
+    flags = ["--max-model-len=1024", "--enable-scale-out", "--max-num-seqs=4"]
+    flags += [f"--mm-processor-kwargs={json.dumps(OPTIONS)}", "--skip-mm-profiling"]
+    with vllm_server(VLM, *flags) as url:
+        replicas = [{"engine": "transformers"}, {"engine": "vllm", "url": url}]
+        split = {"source": str(hub_model(VLM)), "replicas": replicas}
+        models = {"whole": {**split, "processor_options": OPTIONS}, "split": split}
+        with serving(config={"models": models}) as gateway:
+            yield gateway
+
+
+def asking(*colours, size=(96, 64)):
+    return about(*(data_url(painted(colour, size)) for colour in colours), text=QUESTION)
+
+
+@pytest.mark.parametrize("replica", ["transformers", "vllm"])
+def test_greedy_text_and_logprobs_are_transformers_own_and_no_image_is_taken_for_another(
+    gateway, replica
+):
+    def ask(colours):
+        fields = {"model": f"whole@{replica}", "top_logprobs": 3, "n": 2, **GREEDY}
+        return gateway.post(CHAT, messages=asking(*colours), **fields)
+
+    cases = [("red",), ("blue",), ("red",), ("blue", "red")]
+    with ThreadPoolExecutor(2) as threads:
+        replies = list(threads.map(ask, cases))
+    assert abs(expected("red")[2][0].max() - expected("blue")[2][0].max()) > 0.01
+    for colours, reply in zip(cases, replies, strict=True):
+        prompt, ids, logprobs = expected(*colours)
+        assert (reply["prompt_token_ids"], reply["usage"]["prompt_tokens"]) == (prompt, len(prompt))
+        for choice in reply["choices"]:
+            assert choice["token_ids"] == ids
+            tops = [
+                [each["logprob"] for each in entry["top_logprobs"]]
+                for entry in choice["logprobs"]["content"]
+            ]
+            assert_close(tops, logprobs.topk(3).values)
+
+
+@pytest.mark.parametrize("replica", ["transformers", "vllm"])
+def test_an_image_goes_with_a_stream_and_a_grammar_and_text_alone_works_too(gateway, replica):
+    fields = {"model": f"whole@{replica}", "temperature": 0, "max_tokens": 6}
+    choices = {"structured_outputs": {"choice": [" Red.", " Blue."]}}
+    choice = joined(gateway.stream(CHAT, messages=asking("blue"), **choices, **fields))
+    assert choice["message"]["content"] == " Blue."
+    assert gateway.chat(user("Is <image> a word?"), **fields)["message"]["content"]
+
+
+def test_a_split_image_matches_too_and_a_server_that_splits_otherwise_is_caught(gateway):
+    messages = asking("green", size=(400, 50))
+    reply = gateway.post(CHAT, model="split@transformers", messages=messages, **GREEDY)
+    prompt, ids, _ = expected("green", splits=True, size=(400, 50))
+    assert (reply["prompt_token_ids"], reply["choices"][0]["token_ids"]) == (prompt, ids)
+    error = gateway.refused(CHAT, 502, model="split@vllm", messages=messages, max_tokens=1)
+    assert "--mm-processor-kwargs" in error["message"]
