@@ -1,72 +1,24 @@
 """The settings. `config_file` reads them from YAML."""
 
-import re
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
-    AfterValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    StringConstraints,
     ValidationError,
     model_validator,
 )
 
+from tokenport.config_values import Host, Label, Origin, Secret, StoreUrl, Text
 from tokenport.sampling import SamplingFields, TokenIds
 from tokenport.validation import Fields, Path, Problem, first_problem, refusal, suggestion
 from tokenport_adapters.capabilities import CAPABILITIES, NEVER_APPROXIMATE
 from tokenport_adapters.protocol import PoolingMode, Task
 from tokenport_adapters.registry import default_engine, engine_names, find_adapter
-
-_Text = Annotated[str, StringConstraints(min_length=1)]
-
-
-def _check_label(label: str) -> str:
-    if "@" in label:
-        raise ValueError("cannot hold '@', which separates it from the model's name")
-    return label
-
-
-def _check_key(key: str) -> str:
-    if not (key.isascii() and key.isprintable()) or key != key.strip():
-        raise ValueError(
-            "goes in a header, and so must be printable ASCII, with no line break, "
-            "and no space at either end"
-        )
-    return key
-
-
-def _check_origin(origin: str) -> str:
-    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\sA-Z*]+", origin):
-        raise ValueError("should be '*', or such as https://example.com: lower case, with no path")
-    return origin
-
-
-def _check_host(host: str) -> str:
-    if not re.fullmatch(r"([\w.-]+|\[[0-9a-f:]+\])(:\d+)?", host, re.ASCII):
-        raise ValueError("should be HOST or HOST:PORT, with no scheme, path or wildcard")
-    return host.lower()
-
-
-def _check_store(url: str) -> str:
-    if not url.startswith(("redis://", "rediss://", "unix://")):
-        raise ValueError("should begin with redis://, rediss:// or unix://, for Valkey too")
-    try:
-        parts = urlsplit(url)
-        is_valid = parts.scheme == "unix" or (parts.hostname and parts.port != 0)
-    except ValueError:
-        is_valid = False
-    if not is_valid or "@" in parts.path + parts.fragment:
-        raise ValueError("has no valid host and port. In a password, write / as %2F and # as %23")
-    return url
-
-
-_Label = Annotated[_Text, AfterValidator(_check_label)]
-_Secret = Annotated[_Text, AfterValidator(_check_key)]
 
 
 class Limits(Fields):
@@ -89,9 +41,9 @@ class Limits(Fields):
 
 
 class TlsConfig(Fields):
-    ca: _Text | None = None
-    cert: _Text | None = None
-    key: _Text | None = None
+    ca: Text | None = None
+    cert: Text | None = None
+    key: Text | None = None
 
     @model_validator(mode="after")
     def _cert_goes_with_key(self) -> Self:
@@ -101,15 +53,15 @@ class TlsConfig(Fields):
 
 
 class ReplicaConfig(Fields):
-    name: _Label = ""
+    name: Label = ""
     engine: str = ""
-    source: _Text | None = None
-    url: _Text | None = None
-    model: _Text | None = None
-    api_key: _Secret | None = Field(None, repr=False)
+    source: Text | None = None
+    url: Text | None = None
+    model: Text | None = None
+    api_key: Secret | None = Field(None, repr=False)
     tls: TlsConfig | None = None
     options: dict[str, Any] = Field(default={})
-    tags: list[_Label] = Field(default=[])
+    tags: list[Label] = Field(default=[])
     approximate: list[str] = Field(default=[])
     weight: PositiveFloat = 1.0
     max_concurrency: PositiveInt | None = None
@@ -117,11 +69,11 @@ class ReplicaConfig(Fields):
 
 
 class ModelConfig(Fields):
-    source: _Text
+    source: Text
     task: Task = "generate"
-    tokenizer: _Text | None = None
-    chat_template: _Text | None = None
-    revision: _Text | None = None
+    tokenizer: Text | None = None
+    chat_template: Text | None = None
+    revision: Text | None = None
     defaults: SamplingFields = Field(default_factory=SamplingFields)
     use_generation_config: bool = False
     context_length: PositiveInt | None = None
@@ -152,17 +104,17 @@ class ModelConfig(Fields):
 
 
 class KeyConfig(Fields):
-    name: _Text
-    key: _Secret = Field(repr=False)
-    models: Annotated[list[_Text], Field(min_length=1)] | None = None
+    name: Text
+    key: Secret = Field(repr=False)
+    models: Annotated[list[Text], Field(min_length=1)] | None = None
     requests_per_minute: PositiveInt | None = None
     tokens_per_minute: PositiveInt | None = None
     max_concurrency: PositiveInt | None = None
 
 
 class SharedLimitsConfig(Fields):
-    url: Annotated[str, AfterValidator(_check_store)] = Field(repr=False)
-    prefix: _Text = "tokenport"
+    url: StoreUrl = Field(repr=False)
+    prefix: Text = "tokenport"
     when_down: Literal["local", "refuse"] = "local"
 
 
@@ -172,14 +124,14 @@ class ShutdownConfig(Fields):
 
 
 class Config(Fields):
-    models: dict[_Text, ModelConfig] = Field(min_length=1)
+    models: dict[Text, ModelConfig] = Field(min_length=1)
     limits: Limits = Field(default_factory=Limits)
     unknown_fields: Literal["refuse", "ignore"] = "refuse"
     api_keys: list[KeyConfig] = Field(default=[])
-    admin_key: _Secret | None = Field(None, repr=False)
+    admin_key: Secret | None = Field(None, repr=False)
     shared_limits: SharedLimitsConfig | None = None
-    cors_origins: list[Annotated[str, AfterValidator(_check_origin)]] = Field(default=[])
-    image_hosts: list[Annotated[str, AfterValidator(_check_host)]] = Field(default=[])
+    cors_origins: list[Origin] = Field(default=[])
+    image_hosts: list[Host] = Field(default=[])
     shutdown: ShutdownConfig = Field(default_factory=ShutdownConfig)
 
 

@@ -184,6 +184,14 @@ def test_vllms_own_parser_takes_the_charts_arguments(example):
     assert result.stdout.endswith(f"{SMOL} smol 2048 256\n"), result.stderr[-2000:]
 
 
+def test_a_vllm_workload_gets_its_models_task_and_processor_options(release):
+    model = {"source": "org/model", "task": "embed", "processor_options": {"a": 1}}
+    values = {"config": {"models": {"m": model}}, "engines": {"e": {"kind": "vllm", "model": "m"}}}
+    release.helm("install", "my", CHART, "-f-", given=values)
+    arguments = release.container("my-tokenport-e")["args"]
+    assert {"--runner=pooling", '--mm-processor-kwargs={"a":1}'} <= set(arguments)
+
+
 def test_the_longest_names_fit(release):
     values = {"engines": {"e" * 20: {"kind": "vllm", "model": "smol"}}}
     release.helm("install", "r" * 53, CHART, "-f-", given=values)

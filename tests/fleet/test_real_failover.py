@@ -21,9 +21,11 @@ def beside_the_transformers_worker(spare):
 
 
 def test_seeded_text_that_loses_its_transformers_worker_ends_the_same_on_llamacpp():
-    sampling = {"seed": 7, "top_p": 0.95, "frequency_penalty": 0.5}
+    """Under both the rules that must tell the delivered ids from the prompt."""
+    sampling = {"seed": 7, "top_p": 0.95, "frequency_penalty": 0.5, "ignore_eos": False}
+    sampling["structured_outputs"] = {"regex": "( [a-z]+){5}:( [A-Z][a-z]+){99}"}
     with beside_the_transformers_worker(llamacpp_spare()) as (gateway, kill):
-        unbroken = gateway.complete(model="smol@transformers", **FIELDS, **sampling)
+        unbroken = gateway.complete(model="smol@transformers", **FIELDS | sampling)
         choice = broken_stream(gateway, kill, **sampling)
     assert (choice["token_ids"], choice["text"]) == (unbroken["token_ids"], unbroken["text"])
 

@@ -132,6 +132,16 @@ def test_triton_is_told_when_the_client_leaves(gateway, triton, name):
     wait_until(lambda: {"event": "cancelled"} in triton.journal("engine")[before:])
 
 
+def test_the_vllm_backend_takes_a_grammar_if_it_gives_ids_and_no_logprobs_are_wanted(gateway):
+    fields = {"prompt": "Pick:", "structured_outputs": {"choice": ["north", "south"]}}
+    choice = gateway.complete(model="smol@vllm-grpc", **fields)
+    assert (choice["text"] in ("north", "south"), choice["finish_reason"]) == (True, "stop")
+    refused = [("vllm-grpc", 0, "logprobs"), ("vllm_text-grpc", None, "structured_outputs")]
+    for name, logprobs, param in refused:
+        error = gateway.refused(COMPLETIONS, model=f"smol@{name}", logprobs=logprobs, **fields)
+        assert error["param"] == param
+
+
 def test_parameters_are_passed_and_concurrency_is_limited(triton):
     entry = replica(triton, "vllm_text-grpc", parameters={"team": "a", "scale": 0.5})
     with attached({**entry, "max_concurrency": 2}) as gateway:

@@ -15,7 +15,7 @@ def llamacpp_spare():
 def broken_stream(gateway, kill, **fields):
     """Starts on the replica that is not the spare, which `kill` ends after a few tokens."""
     gateway.admin("models/smol/replicas/spare/drain")
-    with gateway.open_stream(COMPLETIONS, **FIELDS, logprobs=1, **fields) as response:
+    with gateway.open_stream(COMPLETIONS, **FIELDS | fields, logprobs=1) as response:
         stream = events(response)
         chunks = [next(stream)]
         gateway.admin("models/smol/replicas/spare/resume")

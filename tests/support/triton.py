@@ -90,6 +90,7 @@ def _install(folder):
         "nvidia-pytriton==0.7.0",
         "numpy<2",
         "tokenizers<1",
+        "llguidance<2",
     )
     server = next(folder.glob("lib/*/site-packages/pytriton/tritonserver"))
     version, stub = "{}.{}".format(*sys.version_info), "triton_python_backend_stub"
@@ -137,7 +138,7 @@ def _write_model(folder, contract, max_batch_size, decoupled, inputs, outputs):
 
 @contextmanager
 def triton_server(loaded, *flags):
-    environment = cached("triton-0.7.0", _install)
+    environment = cached("triton-0.7.0-llguidance", _install)
     server = next(environment.glob("lib/*/site-packages/pytriton/tritonserver"))
     variables = {
         "PATH": f"{environment / 'bin'}:{os.environ['PATH']}",

@@ -5,10 +5,12 @@ It notes each request's start and end in a file, so that the tests can see what 
 
 import json
 import threading
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 import triton_python_backend_utils as backend
+from llguidance import LLMatcher, LLTokenizer
 from network import Network, log_softmax
 from tokenizers import Tokenizer
 
@@ -111,6 +113,15 @@ class TritonPythonModel:
         ids = [step[0] for step in self._tensorrt_steps(prompt, values["max_tokens"], values, "")]
         yield {"text_output": [self.tokenizer.decode(prompt + ids).encode()]}
 
+    @cached_property
+    def _lexicon(self):
+        return LLTokenizer(self.tokenizer.to_str(), eos_token=END)
+
+    def _allowed_after(self, grammar, ids):
+        matcher = LLMatcher(self._lexicon, grammar)
+        matcher.consume_tokens(ids)
+        return np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)).tolist()
+
     def vllm(self, values, _):
         settings = json.loads(values["sampling_parameters"])
         prompt = self.tokenizer.encode(values["text_input"].decode()).ids
@@ -120,6 +131,9 @@ class TritonPythonModel:
         others = ("min_p", "min_tokens", "frequency_penalty", "presence_penalty", "logit_bias")
         assert not any(map(settings.get, others))
         ends = settings.get("stop_token_ids", []) + [END] * (not settings.get("ignore_eos"))
+        if "structured_outputs" in settings:
+            grammar = json.loads(settings["structured_outputs"])["grammar"]
+            chosen["allowed_after"] = partial(self._allowed_after, grammar)
         ids, sent = [], 0
         for token, logits, _ in self.network.generate(prompt, settings["max_tokens"], **chosen):
             ids.append(token)

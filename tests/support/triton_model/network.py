@@ -26,11 +26,13 @@ class Network:
             hidden = hidden + self._linear(gate / (1 + np.exp(-gate)) * up, name + "mlp.down_proj")
         return self._norm(hidden[-1:] if last_only else hidden, "model.norm") @ embeddings.T
 
-    def generate(self, prompt, count, seed=None, **settings):
+    def generate(self, prompt, count, seed=None, allowed_after=None, **settings):
         """Yields each token with its raw logits and the logprobs that it was drawn from."""
         chance, cache, seen, unread = np.random.default_rng(seed), {}, list(prompt), list(prompt)
         for _ in range(count):
             logits = self.forward(unread, cache)[0]
+            if allowed_after:
+                settings["allowed_token_ids"] = allowed_after(seen[len(prompt) :])
             logprobs = processed(logits, seen, **settings)
             token = int((logprobs + chance.gumbel(size=len(logprobs))).argmax())
             yield token, logits, logprobs

@@ -11,7 +11,7 @@ from tokenport_adapters.protocol import Alternatives, FinishReason, Job, Step
 from tokenport_adapters.remote.triton.contract import Contract
 from tokenport_adapters.remote.triton.model import TritonModel
 from tokenport_adapters.remote.triton.transport import Tensors
-from tokenport_adapters.remote.vllm import sampling
+from tokenport_adapters.remote.vllm import grammars, sampling
 
 _OUTPUTS = ("text_output", "finish_reason", "num_output_tokens")
 _FINISH: dict[str, FinishReason | None] = {"None": None, "stop": "stop", "length": "length"}
@@ -22,7 +22,12 @@ _SAMPLING = sampling.SAMPLING_CAPABILITIES - {"logit_bias"}
 
 class VllmBackend(Contract):
     title = "vLLM backend"
-    most = _SAMPLING | sampling.ID_CAPABILITIES | sampling.logprob_capabilities("raw")
+    most = (
+        _SAMPLING
+        | {"structured_outputs"}
+        | sampling.ID_CAPABILITIES
+        | sampling.logprob_capabilities("raw")
+    )
     takes_text = True
     _mode: sampling.ServerMode = "raw"
 
@@ -41,9 +46,16 @@ class VllmBackend(Contract):
             self.capabilities |= sampling.ID_CAPABILITIES | sampling.logprob_capabilities(
                 self._mode
             )
+            if await grammars.are_followed(self.codec, self._probe):
+                self.capabilities |= {"structured_outputs"}
 
     def out_of_range(self, job: Job) -> dict[str, str]:
-        return super().out_of_range(job) | sampling.out_of_range(job, self._mode, _MAX_LOGPROBS)
+        reasons = super().out_of_range(job) | sampling.out_of_range(job, self._mode, _MAX_LOGPROBS)
+        if job.grammar and (reason := grammars.limit(job, job.grammar)):
+            reasons["structured_outputs"] = reason
+        if job.grammar and grammars.needs_rescoring(job):
+            reasons["logprobs"] = "has no raw logprobs under a grammar"
+        return reasons
 
     def sample(self, job: Job) -> AsyncGenerator[Step, None]:
         return self._sample(job, self.prompt_text(job))
@@ -52,6 +64,9 @@ class VllmBackend(Contract):
         parameters = sampling.parameters(job, own_ends=self._gives_ids)
         if self._gives_ids:
             parameters["logprobs"] = job.logprobs or 0
+        if job.grammar:
+            # The backend reads this one value as JSON text.
+            parameters["structured_outputs"] = json.dumps(parameters["structured_outputs"])
         streams = "return_finish_reason" in self.model.inputs
         values = {"text_input": prompt, "sampling_parameters": json.dumps(parameters)}
         flags = ["exclude_input_in_output", "return_finish_reason", "return_num_output_tokens"]
@@ -72,9 +87,11 @@ class VllmBackend(Contract):
                     return
         raise EngineUnavailable("its stream ended early")
 
+    def _probe(self, job: Job) -> AsyncGenerator[Step, None]:
+        return self._sample(job, b"".join(map(self.codec.piece, job.prompt)).decode())
+
     async def _first_alternatives(self, job: Job) -> Alternatives:
-        prompt = b"".join(map(self.codec.piece, job.prompt)).decode()
-        entries = [entry async for step in self._sample(job, prompt) for entry in step.logprobs]
+        entries = [entry async for step in self._probe(job) for entry in step.logprobs]
         if not entries:
             raise EngineError("it left out the logprobs")
         return entries[0].top

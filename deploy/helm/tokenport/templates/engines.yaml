@@ -41,6 +41,12 @@ spec:
             {{- if and $model.revision (not $engine.source) }}
             - {{ print "--revision=" $model.revision | quote }}
             {{- end }}
+            {{- if eq ($model.task | default "generate") "embed" }}
+            - --runner=pooling
+            {{- end }}
+            {{- with $model.processor_options }}
+            - {{ print "--mm-processor-kwargs=" (toJson .) | quote }}
+            {{- end }}
             {{- with $model.context_length }}
             - --max-model-len={{ int . }}
             {{- end }}
