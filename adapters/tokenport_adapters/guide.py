@@ -68,6 +68,7 @@ class Guide:
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[:-1][:width]
         if self._matcher.is_error():
             cause = self._matcher.get_error().partition("\n")[0][:200]
+            cause = "it allows nothing there" if cause.startswith("NoExtension") else cause
             raise JobRefused(f"the grammar cannot go on at output position {len(output)}: {cause}")
         forbidden = np.ones(width, dtype=np.bool_)
         forbidden[: len(allowed)] = allowed == 0

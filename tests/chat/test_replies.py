@@ -111,6 +111,16 @@ def test_only_required_named_or_strict_tools_need_a_grammar(qwen):
     assert [bool(job.grammar) for job in qwen.engine.jobs[-4:]] == [False, True, True, True]
 
 
+def test_allowed_tools_narrow_what_may_be_called_and_leave_the_prompt_as_it_is(qwen):
+    qwen.engine.script = saying(FIRST + SECOND)
+    for mode in ("auto", "required"):
+        allowed = {"mode": mode, "tools": [{"type": "function", "function": {"name": "time"}}]}
+        choice = qwen.chat(**ASK, tool_choice={"type": "allowed_tools", "allowed_tools": allowed})
+        assert [call["function"] for call in choice["message"]["tool_calls"]] == CALLS[1:]
+        assert "Gives the weather" in prompt_sent(qwen)
+        assert bool(qwen.engine.jobs[-1].grammar) == (mode == "required")
+
+
 def test_mistral_gets_ids_that_its_template_takes_even_from_another_models_history():
     with with_template("mistralai-Mistral-Nemo-Instruct-2407") as gateway:
         gateway.engine.script = saying('[TOOL_CALLS][{"name": "time", "arguments": {}}]')
@@ -158,7 +168,9 @@ CHAIN = {"$defs": {str(at): {"$ref": f"#/$defs/{at + 1}"} for at in range(5000)}
         (schema({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
         (schema({"$ref": "#/$defs/0", **CHAIN}), "too deep"),
         (schema({"description": "a" * 200_000}), "max_grammar_chars"),
-        ({"structured_outputs": {"regex": "(a"}}, "regex"),
+        ({"structured_outputs": {"regex": "(a"}}, "unclosed group"),
+        (schema({"type": "string", "pattern": "(?!a)"}), "look-around"),
+        ({**schema({}), "continue_final_message": True}, "has begun"),
         ({"structured_outputs": {"grammar": "root ::= other"}}, "other"),
         ({"structured_outputs": {"json": "{"}}, "not valid JSON"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "one of"),

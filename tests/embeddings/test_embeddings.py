@@ -120,6 +120,7 @@ def test_many_inputs_come_back_in_order(gateway, expected):
 
 def test_what_does_not_suit_the_model_is_refused(gateway, scripted):
     assert "384" in gateway.refused(PATH, input="a", dimensions=385)["message"]
+    assert "special" in gateway.refused(PATH, input="a", truncate_prompt_tokens=2)["message"]
     assert gateway.refused(PATH, input=[])["param"] == "input"
     assert gateway.refused(COMPLETIONS, prompt="a")["code"] == "wrong_task"
     assert Client(scripted.url).refused(PATH, input="a")["code"] == "wrong_task"

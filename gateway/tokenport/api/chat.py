@@ -57,6 +57,10 @@ def _plan(
     wanted = request.wanted(request.top_logprobs if request.logprobs else None)
     continued = chat.messages[-1]["content"] if request.continue_final_message else None
     shape = reply_shape(model, request, text.string, continued)
+    is_thinking = shape and shape.phase == "thinking"
+    if (field := request.constrained_by) and continued and not is_thinking:
+        message = f"{field} holds for a whole message, so it cannot go on with one that has begun."
+        raise ApiError(message, "continue_final_message")
     wanted = replace(wanted, shape=shape, grammar=output_grammar(model, request, grammars, shape))
     return prepare(model, [prompt], request, wanted, model.context_length)
 

@@ -24,8 +24,8 @@ def reply_shape(
         return ReplyShape(reasoning, phase) if reasoning else None
     if model.text.tool_format is None:
         raise ApiError(
-            f"The way in which model '{model.name}' writes tool calls is not known. Set the "
-            "model's tool_parser in the server's config, or send tool_choice: none.",
+            f"Model '{model.name}' writes tool calls in no known format. If it is in fact hermes, "
+            "llama3_json or mistral, set its tool_parser; else send tool_choice: none.",
             "tools",
             code="unsupported_parameter",
         )

@@ -47,7 +47,7 @@ class Tool(Fields):
 
 
 class FunctionName(Fields):
-    name: str
+    name: str = Field(min_length=1)
 
 
 class NamedChoice(Fields):
@@ -55,21 +55,38 @@ class NamedChoice(Fields):
     function: FunctionName
 
 
+class AllowedTools(Fields):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[NamedChoice], Field(min_length=1, max_length=512, fail_fast=True)]
+
+
+class SomeTools(Fields):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
 class ToolFields(Fields):
     tools: Annotated[list[Tool], Field(max_length=512, fail_fast=True)] = Field(default=[])
-    tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
+    tool_choice: Literal["auto", "none", "required"] | NamedChoice | SomeTools = "auto"
     parallel_tool_calls: bool = True
 
     @property
     def callable(self) -> list[Function]:
-        functions = [tool.function for tool in self.tools]
-        if isinstance(choice := self.tool_choice, NamedChoice):
-            return [each for each in functions if each.name == choice.function.name]
-        return [] if choice == "none" else functions
+        functions = [] if self.tool_choice == "none" else [tool.function for tool in self.tools]
+        named = self._named
+        return [each for each in functions if not named or each.name in named]
 
     @property
     def must_call(self) -> bool:
-        return self.tool_choice not in ("auto", "none")
+        if isinstance(choice := self.tool_choice, SomeTools):
+            return choice.allowed_tools.mode == "required"
+        return choice not in ("auto", "none")
+
+    @property
+    def _named(self) -> set[str]:
+        if isinstance(choice := self.tool_choice, SomeTools):
+            return {each.function.name for each in choice.allowed_tools.tools}
+        return {choice.function.name} if isinstance(choice, NamedChoice) else set()
 
     @model_validator(mode="after")
     def _choice_fits_the_tools(self) -> Self:
@@ -79,8 +96,7 @@ class ToolFields(Fields):
             raise refusal("tools", f"has two functions named '{twice}'")
         if self.must_call and not names:
             raise refusal("tool_choice", "asks for a call, but there are no tools")
-        if isinstance(self.tool_choice, NamedChoice) and not self.callable:
-            name = self.tool_choice.function.name
+        if name := min(self._named - set(names), default=None):
             message = f"names '{shorten(name)}', which is not among the tools."
             raise refusal("tool_choice", message + suggestion(name, names))
         return self

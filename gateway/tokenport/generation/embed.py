@@ -53,7 +53,12 @@ def input_ids(model: Model, given: str | list[int], param: str, keep: int | None
         text = Text(given.lower() if model.text.embedding.lower_case else given)
         own = encode(model, text, param, spans=False, must_fit=keep is None).ids
         before, after = tokenizer.prefix_ids, tokenizer.suffix_ids
-        room = None if keep is None else max(0, keep - len(before) - len(after))
+        room = None if keep is None else keep - len(before) - len(after)
+        if room is not None and room < 1:
+            message = (
+                f"truncate_prompt_tokens is {keep}, which the special tokens alone would fill."
+            )
+            raise ApiError(message, "truncate_prompt_tokens")
         ids = before + own[:room] + after
     if not ids:
         raise ApiError(f"{param} has no tokens, so there is nothing to embed.", param)

@@ -39,14 +39,19 @@ class GrammarChecker:
         self._helper.close()
 
 
+def _cause(fault: str) -> str:
+    """Less the position and the excerpt, which are of our Lark and not of the caller's text."""
+    first, *lines = fault.split("\n")
+    reasons = [line.removeprefix("error:") for line in lines if line.startswith("error:")]
+    return first.split("): ", 1)[-1] + "".join(reasons[:1])
+
+
 def _answer(channel: Channel) -> None:
     try:
         channel.send(None)
         while True:
             fault = LLMatcher.validate_grammar(channel.receive(str))
-            # Less the position and the excerpt, which are of our Lark and not the caller's text.
-            cause = fault.partition("\n")[0].split("): ", 1)[-1]
-            channel.send(shorten(cause, 300))
+            channel.send(shorten(_cause(fault), 300))
     finally:
         os._exit(0)
 

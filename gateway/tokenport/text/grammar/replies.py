@@ -46,7 +46,9 @@ def tool_calls(
 
 
 def _call(writer: LarkWriter, form: ToolFormat, name: str, schema: dict[str, Any]) -> str:
-    arguments = writer.schema(schema)
+    is_empty = schema.get("additionalProperties") is False and not schema.get("properties")
+    # Spelt out, or a weak model fills the braces with whitespace.
+    arguments = '"{}"' if is_empty and "patternProperties" not in schema else writer.schema(schema)
     if form.layout == "named":
         call_id = f"({writer.marker(form.id_marker)} {_ID})?"
         return f"{writer.text(name)} {call_id} {writer.marker(form.arguments_key)} {arguments}"
