@@ -12,8 +12,11 @@ from tests.support.reference import tokenizer as reference_tokenizer
 from tokenport.config import ModelConfig
 from tokenport.errors import ApiError
 from tokenport.text.chat import Conversation
+from tokenport.text.gguf_tokenizer import GgufTokenizer
 from tokenport.text.load import load_text
 from tokenport.text.tokenizer import Text
+from tokenport_adapters.guide import Guide, Lexicon, Pieces
+from tokenport_adapters.protocol import Grammar, Job
 
 # Those for which llama.cpp ships texts with the ids that transformers gives them.
 GGUF_VOCABULARIES = ["bert-bge", "command-r", "deepseek-coder", "deepseek-llm", "falcon", "gemma-4"]
@@ -166,3 +169,15 @@ def test_a_text_that_crashes_llama_cpps_tokenizer_is_refused_and_the_next_works(
     with pytest.raises(ApiError, match="long run"):
         tokenizer.encode(Text("!" * 1_000_000))
     assert tokenizer.encode(Text("Hello")).ids == before
+
+
+@pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "qwen2", "gemma-4"])
+def test_a_grammar_allows_just_the_tokens_whose_bytes_fit_in_a_real_vocabulary(name):
+    tokenizer = GgufTokenizer(llama_source() / "models" / f"ggml-vocab-{name}.gguf")
+    tokenizer.close()
+    vocabulary, text = tokenizer.vocabulary, " the 🦀"
+    pieces = list(map(vocabulary.piece, range(len(vocabulary))))
+    lexicon = Lexicon(Pieces(pieces, list(vocabulary.control_ids)))
+    guide = Guide(lexicon, Job([], 0, grammar=Grammar(f'start: "{text}"', "")))
+    fitting = {at for at, piece in enumerate(pieces) if piece and text.encode().startswith(piece)}
+    assert set((~guide.forbidden([], len(pieces))).nonzero()[0]) == fitting
