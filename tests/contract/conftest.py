@@ -19,7 +19,7 @@ def engine(request):
 @pytest.hookimpl(wrapper=True)
 def pytest_pyfunc_call(pyfuncitem):
     marks = pyfuncitem.iter_markers("declined")
-    engine = pyfuncitem.callspec.params["engine"]
+    engine = pyfuncitem.callspec.params.get("engine")
     fields = [field for mark in marks if engine in mark.kwargs["by"] for field in mark.args]
     if not fields:
         return (yield)

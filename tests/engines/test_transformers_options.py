@@ -20,7 +20,7 @@ PROMPTS = [[5, 6, 7, 8, 9], [10, 11]]
 def load(tiny_model, monkeypatch):
     """Returns the runner, and the module that transformers built for it."""
     modules, wrap = [], loading.Model
-    monkeypatch.setattr(loading, "Model", lambda module: modules.append(module) or wrap(module))
+    monkeypatch.setattr(loading, "Model", lambda *given: modules.append(given[0]) or wrap(*given))
 
     def with_options(source=None, **options):
         spec = ReplicaSpec("tiny", str(source or tiny_model("llama")), {"device": None, **options})
