@@ -111,17 +111,21 @@ class TensorRtEngine(_TensorRt):
         count = count if streams else min(count, _TOKENS_PER_CALL)
         source = "generation_logits" if self._needs_logits(job) else "output_log_probs"
         extra = [] if job.logprobs is None else [source]
-        received = 0
+        received, last = 0, Step()
         async with aclosing(self._infer(job, count, extra, streams)) as responses:
             async for tensors in responses:
                 # An older model puts the prompt first, and cannot be told not to.
                 ids = [token for token in tensors["output_ids"].tolist() if token >= 0][-count:]
                 received += len(ids)
-                yield Step(
-                    tuple(ids), tuple(self._logprobs(job, ids, tensors)) if extra and ids else ()
-                )
+                entries = tuple(self._logprobs(job, ids, tensors)) if extra and ids else ()
+                if received < count:
+                    yield Step(tuple(ids), entries)
+                elif not last.ids:
+                    last = Step(tuple(ids), entries)
         if received < count:
             raise EngineError("its reply ended early")
+        # After the stream's end: a cancellation that meets the end can crash Triton 2.51.
+        yield last
 
     async def score(self, job: Job) -> AsyncGenerator[Step, None]:
         if self._scoring.locked():

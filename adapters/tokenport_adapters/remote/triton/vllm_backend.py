@@ -72,20 +72,26 @@ class VllmBackend(Contract):
         flags = ["exclude_input_in_output", "return_finish_reason", "return_num_output_tokens"]
         flags += ["return_logprobs", *(["stream"] if streams else [])]
         outputs = [*_OUTPUTS, "logprobs"]
+        last: Step | None = None
         async with aclosing(
             self.model.infer(values | dict.fromkeys(flags, True), outputs)
         ) as responses:
             async for tensors in responses:
                 if not streams:
-                    yield self.whole_text(job, tensors["text_output"][0].decode(errors="replace"))
-                    return
+                    last = self.whole_text(job, tensors["text_output"][0].decode(errors="replace"))
+                    continue
                 reason = tensors["finish_reason"][0].decode()
                 if reason not in _FINISH:
                     raise EngineUnavailable("it aborted the request")
-                yield _id_step(tensors, job) if self._gives_ids else _text_step(tensors, reason)
-                if reason != "None":
-                    return
-        raise EngineUnavailable("its stream ended early")
+                step = _id_step(tensors, job) if self._gives_ids else _text_step(tensors, reason)
+                if reason == "None":
+                    yield step
+                else:
+                    last = step
+        if last is None:
+            raise EngineUnavailable("its stream ended early")
+        # After the stream's end: a cancellation that meets the end can crash Triton 2.51.
+        yield last
 
     def _probe(self, job: Job) -> AsyncGenerator[Step, None]:
         return self._sample(job, b"".join(map(self.codec.piece, job.prompt)).decode())
