@@ -1,6 +1,7 @@
 """Works out from a request what its output may hold, and the grammar that holds it to that."""
 
 from tokenport.api.requests import ChatRequest, GenerationRequest
+from tokenport.api.structured import ANY_OBJECT
 from tokenport.api.tools import NamedChoice
 from tokenport.errors import ApiError, over_limit
 from tokenport.generation.model import Model
@@ -10,8 +11,6 @@ from tokenport.text.grammar.replies import after_thinking, tool_calls
 from tokenport.text.reply.reasoning import Phase, phase_after
 from tokenport.text.reply.shape import ReplyShape
 from tokenport_adapters.protocol import Grammar
-
-_ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
 
 
 def reply_shape(
@@ -41,7 +40,7 @@ def output_grammar(
     writer, structure = LarkWriter(model.text.tokenizer.vocabulary), request.structure
     if isinstance(request, ChatRequest) and shape and shape.tools:
         schemas = {
-            each.name: each.schema_ if each.strict or request.must_call else _ANY_ARGUMENTS
+            each.name: each.schema_ if each.strict or request.must_call else ANY_OBJECT
             for each in request.callable
         }
         start = tool_calls(writer, shape, schemas, or_text=not (request.must_call or structure))

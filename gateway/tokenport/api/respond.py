@@ -37,7 +37,6 @@ class Responder(ABC):
             "model": target.name,
         }
         self.model, self._lease = target.model, lease
-        self._prompt_tokens = sum(len(prompt.ids) for prompt in plan.prompts)
         self._sampled = self._thought = 0
 
     @abstractmethod
@@ -115,9 +114,8 @@ class Responder(ABC):
         self._thought += delta.reasoning_count
 
     def _usage(self) -> replies.Usage:
-        usage = replies.Usage(
-            self._prompt_tokens, self._sampled, self._prompt_tokens + self._sampled
-        )
+        prompt = self._lease.demand.prompt_tokens
+        usage = replies.Usage(prompt, self._sampled, prompt + self._sampled)
         if (shape := self.plan.wanted.shape) and shape.reasoning:
             usage.completion_tokens_details = replies.CompletionTokensDetails(self._thought)
         return usage

@@ -9,7 +9,7 @@ from tokenport.errors import ApiError
 from tokenport.text.grammar.lark import LarkWriter
 from tokenport.validation import Fields, refusal
 
-_ANY_OBJECT = {"type": "object", "additionalProperties": True}
+ANY_OBJECT = {"type": "object", "additionalProperties": True}
 _SCHEMA_DEPTH = 64
 _Choices = Annotated[list[str], Field(min_length=1, max_length=4096, fail_fast=True)]
 
@@ -33,7 +33,7 @@ class ResponseFormat(Fields):
         return self
 
     def write(self, writer: LarkWriter) -> str:
-        return writer.schema(self.json_schema.schema_ if self.json_schema else _ANY_OBJECT)
+        return writer.schema(self.json_schema.schema_ if self.json_schema else ANY_OBJECT)
 
 
 class StructuredOutputs(Fields):
@@ -65,7 +65,7 @@ class StructuredOutputs(Fields):
             cause = str(error).replace("The body", "The text").rstrip(".")[:300]
             message = f"structured_outputs cannot be read: {cause}."
             raise ApiError(message, "structured_outputs", code="invalid_grammar") from None
-        return writer.schema(_ANY_OBJECT if self.json_ is None else self.json_)
+        return writer.schema(ANY_OBJECT if self.json_ is None else self.json_)
 
 
 class StructureFields(Fields):
