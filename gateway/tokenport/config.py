@@ -25,6 +25,7 @@ class Limits(Fields):
     max_body_bytes: PositiveInt = 32 * 2**20
     max_json_depth: int = Field(64, ge=8, le=256)
     max_text_chars: PositiveInt = 4_000_000
+    max_turns_with_ids: PositiveInt = 256
     max_grammar_chars: PositiveInt = 200_000
     max_images: PositiveInt = 16
     max_image_bytes: PositiveInt = 20 * 2**20

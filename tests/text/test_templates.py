@@ -152,7 +152,8 @@ def assistant_text(source, end, messages):
     )
     text = renderer.render(conversation, False)
     encoding, ends = tokenizer.encode(text, True), {end_of_turn_id(renderer, tokenizer.vocabulary)}
-    mask = AssistantTurns(renderer, conversation, text.string, encoding, ends).mask()
+    turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+    mask = AssistantTurns(renderer, conversation, text.string, encoding, ends).mask(turns)
     return tokenizer.decode([token for token, on in zip(encoding.ids, mask, strict=True) if on])[0]
 
 

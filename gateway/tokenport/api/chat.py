@@ -9,17 +9,17 @@ from typing import Any
 from tokenport.api import replies
 from tokenport.api.constraints import output_grammar, reply_shape
 from tokenport.api.exchange import Exchange
-from tokenport.api.inputs import chat_text
 from tokenport.api.messages import conversation, new_call_id
 from tokenport.api.pictures import read_pictures
 from tokenport.api.requests import ChatRequest
 from tokenport.api.respond import Responder
 from tokenport.errors import ApiError
+from tokenport.generation.dialogue import Dialogue
 from tokenport.generation.limits import check_alternatives, check_sequences
 from tokenport.generation.model import Model
 from tokenport.generation.output import Delta
 from tokenport.generation.prepare import Plan, prepare
-from tokenport.generation.prompts import Prompt, text_prompt
+from tokenport.generation.prompts import Prompt, chat_prompt
 from tokenport.media.images import Picture
 from tokenport.text.grammar.check import GrammarChecker
 from tokenport.text.reply.calls import Call
@@ -46,17 +46,15 @@ def _plan(
     chat = conversation(
         model, request.messages, _variables(model, request), tools, with_images=True
     )
-    text = chat_text(model, chat, request)
     must_fit = request.truncate_prompt_tokens is None
-    prompt = text_prompt(
-        model, text, "messages", request.add_special_tokens, offsets=False, must_fit=must_fit
-    )
+    tokens = Dialogue(model, chat, "messages", must_fit).tokens(request.ending)
+    prompt = chat_prompt(model, tokens.ids, "messages", request.add_special_tokens)
     if pictures:
         ids, media = model.images.place(prompt.ids, pictures)
         prompt = Prompt(ids, prompt.param, media=media)
     wanted = request.wanted(request.top_logprobs if request.logprobs else None)
     continued = chat.messages[-1]["content"] if request.continue_final_message else None
-    shape = reply_shape(model, request, text.string, continued)
+    shape = reply_shape(model, request, tokens.last_text, continued)
     is_thinking = shape and shape.phase == "thinking"
     if (field := request.constrained_by) and continued and not is_thinking:
         message = f"{field} holds for a whole message, so it cannot go on with one that has begun."
@@ -90,6 +88,7 @@ class ChatResponder(Responder):
         if delta.calls:
             message.content = delta.text or None
             message.tool_calls = [self._tool_call(delta.index, call) for call in delta.calls]
+        message.token_ids = choice.token_ids
         if self.request.stream:
             choice.delta = message
         else:

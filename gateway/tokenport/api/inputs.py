@@ -1,13 +1,10 @@
-"""Prompts and messages in the forms that several routes accept."""
+"""Prompts in the forms that several routes accept."""
 
 from typing import cast
 
-from tokenport.api.requests import Prompts, TemplateFields
+from tokenport.api.requests import Prompts
 from tokenport.config import Limits
 from tokenport.generation.limits import check_sequences
-from tokenport.generation.model import Model
-from tokenport.text.chat import Conversation
-from tokenport.text.tokenizer import Text
 
 
 def each_prompt(
@@ -19,9 +16,3 @@ def each_prompt(
     check_sequences(len(prompts), limits, field)
     several = cast(list[str | list[int]], prompts)
     return {f"{field}[{index}]": prompt for index, prompt in enumerate(several)}
-
-
-def chat_text(model: Model, conversation: Conversation, fields: TemplateFields) -> Text:
-    if fields.continue_final_message:
-        return model.text.chat.render_unfinished(conversation)
-    return model.text.chat.render(conversation, fields.add_generation_prompt is not False)

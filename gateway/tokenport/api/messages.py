@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 from tokenport.api.body import parse_object
 from tokenport.errors import ApiError, shorten
 from tokenport.generation.model import Model
+from tokenport.sampling import TokenIds
 from tokenport.text.chat import Conversation
 from tokenport.validation import Fields, refusal
 
@@ -78,14 +79,18 @@ class Message(Fields):
     reasoning_content: str | None = None
     reasoning: str | None = None
     """Another name for reasoning_content."""
+    token_ids: TokenIds | None = None
+    """An assistant message's ids, as return_token_ids gave them. They are used as they are."""
     refusal: str | None = None
     annotations: Any = None
     parsed: Any = None
 
     @model_validator(mode="after")
-    def _has_content(self) -> Self:
+    def _suits_its_role(self) -> Self:
         if self.content is None and self.role != "assistant":
             raise refusal("content", "is required")
+        if self.token_ids is not None and self.role != "assistant":
+            raise refusal("token_ids", "is only for an assistant's message")
         return self
 
     def for_template(self, short_ids: bool) -> dict[str, Any]:
@@ -129,7 +134,8 @@ def conversation(
         message = "Only /v1/chat/completions takes images."
         raise ApiError(message, next(iter(urls)), code="unsupported_parameter")
     written = [message.for_template(_has_short_ids(model)) for message in messages]
-    return Conversation(written, tools or None, variables)
+    sampled = {at: each.token_ids for at, each in enumerate(messages) if each.token_ids is not None}
+    return Conversation(written, tools or None, variables, sampled)
 
 
 def new_call_id(model: Model) -> str:

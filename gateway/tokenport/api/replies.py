@@ -47,6 +47,7 @@ class CompletionChoice(Choice, kw_only=True):
     text: str
     logprobs: CompletionLogprobs | None
     prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_text: str | UnsetType = UNSET
     prompt_logprobs: PromptLogprobs | UnsetType = UNSET
 
 
@@ -97,6 +98,7 @@ class ChatMessage(Struct):
     refusal: UnsetType | None = UNSET
     reasoning_content: str | UnsetType = UNSET
     tool_calls: list[ToolCallReply] | UnsetType = UNSET
+    token_ids: list[int] | UnsetType = UNSET
 
 
 class ChatChoice(Choice, kw_only=True):
@@ -113,6 +115,7 @@ class ChatCompletion(Envelope, kw_only=True):
     object: Literal["chat.completion", "chat.completion.chunk"]
     choices: list[ChatChoice]
     prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_text: str | UnsetType = UNSET
     prompt_logprobs: PromptLogprobs | UnsetType = UNSET
 
 

@@ -7,6 +7,7 @@ from pydantic import Field, PositiveInt, model_validator
 from tokenport.api.messages import Messages
 from tokenport.api.structured import StructureFields
 from tokenport.api.tools import ToolFields
+from tokenport.generation.dialogue import Ending
 from tokenport.generation.prepare import Wanted
 from tokenport.sampling import Count, GenerationFields, Priority, SchedulingFields, TokenIds
 from tokenport.validation import Fields, refusal
@@ -52,6 +53,8 @@ class GenerationRequest(ModelRequest, GenerationFields, StructureFields):
     prompt_logprobs: Count | None = None
     """Scores the prompt too, with this many alternatives, in vLLM's shape."""
     return_token_ids: bool = False
+    return_prompt_text: bool = False
+    """Adds `prompt_text`: for a chat, what the template made of it."""
     return_tokens_as_token_ids: bool = False
     """Spells every token in logprobs as `token_id:N`."""
     user: Ignored = None
@@ -73,7 +76,7 @@ class GenerationRequest(ModelRequest, GenerationFields, StructureFields):
         return Wanted(
             logprobs=logprobs,
             prompt_logprobs=max((count for count in counts if count is not None), default=None),
-            prompt_text=echo or offsets,
+            prompt_text=echo or offsets or self.return_prompt_text,
             echo=echo,
             ranks=self.prompt_logprobs is not None,
             ids=self.return_token_ids,
@@ -107,6 +110,12 @@ class TemplateFields(Fields):
     add_generation_prompt: bool | None = None
     """Default: true, unless continue_final_message is."""
     continue_final_message: bool = False
+
+    @property
+    def ending(self) -> Ending:
+        if self.continue_final_message:
+            return "open"
+        return "closed" if self.add_generation_prompt is False else "prompt"
 
     @model_validator(mode="after")
     def _one_ending(self) -> Self:

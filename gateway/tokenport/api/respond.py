@@ -80,6 +80,8 @@ class Responder(ABC):
         ids, count = self.prompt_of(first).ids, self.request.prompt_logprobs
         if self.request.return_token_ids:
             fields["prompt_token_ids"] = ids
+        if self.request.return_prompt_text:
+            fields["prompt_text"] = self.prompt_of(first).text
         if count is not None:
             fields["prompt_logprobs"] = self.speller.prompt_logprobs(
                 ids, first.prompt_scores, count

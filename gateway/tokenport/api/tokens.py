@@ -2,10 +2,10 @@
 
 from tokenport.api import replies
 from tokenport.api.exchange import Exchange
-from tokenport.api.inputs import chat_text
 from tokenport.api.messages import conversation
 from tokenport.api.requests import DetokenizeRequest, TokenizeRequest
 from tokenport.errors import over_limit
+from tokenport.generation.dialogue import Dialogue
 from tokenport.generation.model import Model
 from tokenport.generation.prompts import encode
 from tokenport.text.tokenizer import Text
@@ -27,12 +27,11 @@ async def detokenize(exchange: Exchange, request: DetokenizeRequest) -> None:
 
 def _tokenize(model: Model, request: TokenizeRequest) -> replies.Tokenized:
     if request.messages is None:
-        param, text = "prompt", Text(request.prompt or "")
+        ids = encode(model, Text(request.prompt or ""), "prompt", spans=False, must_fit=False).ids
     else:
         chat = conversation(model, request.messages, request.chat_template_kwargs, request.tools)
-        param, text = "messages", chat_text(model, chat, request)
+        ids = Dialogue(model, chat, "messages", must_fit=False).tokens(request.ending).ids
     tokenizer = model.text.tokenizer
-    ids = encode(model, text, param, spans=False, must_fit=False).ids
     if request.adds_special_tokens:
         ids = tokenizer.lead_for(ids) + ids + tokenizer.suffix_ids
     spellings = list(map(tokenizer.vocabulary.spell, ids)) if request.return_token_strs else None

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from tokenport.errors import ApiError
+from tokenport.generation.dialogue import Dialogue
 from tokenport.generation.model import Model
 from tokenport.generation.prompts import (
+    chat_prompt,
     check_fits,
     check_size,
     encode,
@@ -14,7 +16,6 @@ from tokenport.generation.prompts import (
 )
 from tokenport.text.chat import Conversation
 from tokenport.text.tokenizer import Text
-from tokenport.text.turns import AssistantTurns
 
 Piece = str | list[int]
 
@@ -44,7 +45,7 @@ class PassageBuilder:
     ) -> Passage:
         both = f"{param} with {own_param}"
         if isinstance(continuation, str) and not isinstance(context, list):
-            before, after = self._tokenise_together(context, continuation, both)
+            before, after = self._tokenise_together(context, param, continuation, both)
         else:
             before = self._context_ids(context, param)
             after = self._continuation_ids(continuation, own_param)
@@ -55,28 +56,24 @@ class PassageBuilder:
         return Passage(before + after, [0] * len(before) + [1] * len(after), len(before))
 
     def _conversation(self, conversation: Conversation, param: str) -> Passage:
-        known = self.model.text
-        text = known.chat.render(conversation, False)
-        encoding = encode(self.model, text, param, spans=True, must_fit=True)
-        if not encoding.ids:
+        tokens = self._dialogue(conversation, param).tokens("closed", masked=True)
+        if not tokens.ids:
             raise ApiError(f"The model's chat template writes nothing for {param}.", param)
-        turns = AssistantTurns(
-            known.chat, conversation, text.string, encoding, known.end_of_turn_ids
-        )
-        before = self._lead(encoding.ids)
-        check_fits(self.model, before + encoding.ids, param)
-        return Passage(before + encoding.ids, [0] * len(before) + turns.mask())
+        before = self._lead(tokens.ids)
+        check_fits(self.model, before + tokens.ids, param)
+        return Passage(before + tokens.ids, [0] * len(before) + tokens.mask)
+
+    def _dialogue(self, conversation: Conversation, param: str) -> Dialogue:
+        return Dialogue(self.model, conversation, param, must_fit=True)
 
     def _context_ids(self, context: Piece | Conversation, param: str) -> list[int]:
         if isinstance(context, list):
             return id_prompt(self.model, context, param).ids
-        text = (
-            Text(context)
-            if isinstance(context, str)
-            else self.model.text.chat.render(context, True)
-        )
+        if isinstance(context, Conversation):
+            ids = self._dialogue(context, param).tokens("prompt").ids
+            return chat_prompt(self.model, ids, param, self.add_special).ids
         return text_prompt(
-            self.model, text, param, self.add_special, offsets=False, must_fit=True
+            self.model, Text(context), param, self.add_special, offsets=False, must_fit=True
         ).ids
 
     def _continuation_ids(self, continuation: Piece, param: str) -> list[int]:
@@ -86,18 +83,19 @@ class PassageBuilder:
         return self.model.text.tokenizer.encode_continuation(continuation)
 
     def _tokenise_together(
-        self, context: str | Conversation, continuation: str, param: str
+        self, context: str | Conversation, param: str, continuation: str, both: str
     ) -> tuple[list[int], list[int]]:
         if isinstance(context, str):
+            text = Text(context + continuation)
+            encoding = encode(self.model, text, both, spans=True, must_fit=True)
             # A space belongs to the word after it, so one that ends the prompt is scored.
-            text, boundary = Text(context + continuation), len(context.rstrip())
+            boundary = len(context.rstrip())
+            ids, split = encoding.ids, encoding.first_token_past(boundary) if boundary else 0
         else:
-            text = self.model.text.chat.render(context, True, then=continuation)
-            boundary = len(text.string) - len(continuation)
-        encoding = encode(self.model, text, param, spans=True, must_fit=True)
-        split = encoding.first_token_past(boundary) if boundary else 0
-        before = self._lead(encoding.ids[:split]) + encoding.ids[:split]
-        return before or [start_token(self.model, param)], encoding.ids[split:]
+            tokens = self._dialogue(context, param).continued(continuation)
+            ids, split = tokens.ids, tokens.mask.count(0)
+        before = self._lead(ids[:split]) + ids[:split]
+        return before or [start_token(self.model, both)], ids[split:]
 
     def _lead(self, ids: list[int]) -> list[int]:
         return self.model.text.tokenizer.lead_for(ids) if self.add_special else []

@@ -184,7 +184,8 @@ def _check_min_tokens(request: GenerationFields, max_tokens: int) -> None:
 def _with_text(model: Model, prompt: Prompt) -> Prompt:
     if prompt.text is not None:
         return prompt
-    return Prompt(prompt.ids, prompt.param, *model.text.tokenizer.decode(prompt.ids, final=False))
+    text, offsets = model.text.tokenizer.decode(prompt.ids, final=False)
+    return Prompt(prompt.ids, prompt.param, text, offsets, prompt.media)
 
 
 def _seeds(seed: int | None, prompt: list[int], count: int) -> list[int]:

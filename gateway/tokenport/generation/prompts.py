@@ -22,18 +22,27 @@ class Prompt:
 def text_prompt(
     model: Model, text: Text, param: str, add_special: bool, *, offsets: bool, must_fit: bool
 ) -> Prompt:
-    tokenizer = model.text.tokenizer
     encoding = encode(model, text, param, spans=offsets, must_fit=must_fit)
-    before = tokenizer.lead_for(encoding.ids) if add_special else []
-    after = tokenizer.suffix_ids if add_special else []
-    if not (before or encoding.ids or after):
-        before = [start_token(model, param)]
+    before, after = _surroundings(model, encoding.ids, param, add_special)
     ids = [*before, *encoding.ids, *after]
     if not offsets:
         return Prompt(ids, param)
     starts = [start for start, _ in encoding.spans]
     starts = [0] * len(before) + starts + [len(text.string)] * len(after)
     return Prompt(ids, param, text.string, starts)
+
+
+def chat_prompt(model: Model, ids: list[int], param: str, add_special: bool) -> Prompt:
+    before, after = _surroundings(model, ids, param, add_special)
+    return Prompt([*before, *ids, *after], param)
+
+
+def _surroundings(
+    model: Model, ids: list[int], param: str, add_special: bool
+) -> tuple[list[int], list[int]]:
+    tokenizer = model.text.tokenizer
+    before, after = (tokenizer.lead_for(ids), tokenizer.suffix_ids) if add_special else ([], [])
+    return before if before or ids or after else [start_token(model, param)], after
 
 
 def id_prompt(model: Model, ids: list[int], param: str) -> Prompt:

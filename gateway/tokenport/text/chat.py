@@ -17,13 +17,20 @@ class Conversation:
     """Each with `role` and a string as `content`, or a list of parts if it has an image."""
     tools: list[dict[str, Any]] | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
+    sampled: Mapping[int, list[int]] = field(default_factory=dict)
+    """The ids of the assistant's turns that came with them, by the message's index."""
+    mark: str = ""
+    """What its control tokens are escaped with, if they already are."""
 
     def before(self, index: int) -> "Conversation":
         return replace(self, messages=self.messages[:index])
 
     def with_content(self, index: int, content: str) -> "Conversation":
+        return self.with_message(index, {**self.messages[index], "content": content})
+
+    def with_message(self, index: int, message: Message) -> "Conversation":
         messages = list(self.messages)
-        messages[index] = {**messages[index], "content": content}
+        messages[index] = message
         return replace(self, messages=messages)
 
 
@@ -44,29 +51,37 @@ class ChatRenderer:
         self, conversation: Conversation, add_generation_prompt: bool, then: str = ""
     ) -> Text:
         """The conversation's text; `then` is more of the caller's text, to put after it."""
-        mark = new_mark()
-        marked = self._render(conversation, add_generation_prompt, mark) + self._escape(then, mark)
-        return self._unescape(marked, mark)
+        escaped = self.escaped(conversation)
+        marked = self._render(escaped, add_generation_prompt) + self._escape(then, escaped.mark)
+        return self._unescape(marked, escaped.mark)
+
+    def escaped(self, conversation: Conversation) -> Conversation:
+        """Rendering does this by itself. Doing it first pays if parts are rendered many times."""
+        if conversation.mark:
+            return conversation
+        parts = [conversation.messages, conversation.tools, dict(conversation.variables)]
+        messages, tools, variables = self._escape(parts, mark := new_mark())
+        return Conversation(messages, tools, variables, conversation.sampled, mark)
 
     def render_unfinished(self, conversation: Conversation) -> Text:
         """The text up to the end of the last message's content, for the model to go on with."""
-        mark, end = new_mark(), new_mark()
+        end = new_mark()
         content = conversation.messages[-1]["content"]
         if not isinstance(content, str):
             raise ApiError("A message with an image cannot be continued.", "continue_final_message")
         # The space shows whether the template trims: if so, it would have trimmed the content.
-        marked = self._render(conversation.with_content(-1, f"{content}{end} "), False, mark)
+        escaped = self.escaped(conversation.with_content(-1, f"{content}{end} "))
+        marked, mark = self._render(escaped, False), escaped.mark
         before, found, after = marked.rpartition(end)
         if not found or end in before or content.strip() not in before.replace(mark, ""):
             message = "The model's chat template rewrites the last message, so it cannot go on."
             raise ApiError(message, "continue_final_message", code="chat_template_error")
         return self._unescape(before if after.startswith(" ") else before.rstrip(), mark)
 
-    def _render(self, conversation: Conversation, add_generation_prompt: bool, mark: str) -> str:
-        template = self._template_for(conversation)
-        variables = {**conversation.variables, "tools": conversation.tools}
-        messages = self._escape(conversation.messages, mark)
-        return template.render(messages, add_generation_prompt, self._escape(variables, mark))
+    def _render(self, escaped: Conversation, add_generation_prompt: bool) -> str:
+        variables = {**escaped.variables, "tools": escaped.tools}
+        template = self._template_for(escaped)
+        return template.render(escaped.messages, add_generation_prompt, variables)
 
     def _escape(self, value: Any, mark: str) -> Any:
         return self._controls.escape(value, mark) if self._controls else value

@@ -18,6 +18,18 @@ class Text:
     controls: tuple[tuple[int, int, int], ...] | None = None
     """Start, end and id of the only control tokens; None if all that look like one are one."""
 
+    def part_from(self, start: int) -> "Text":
+        return Text(self.string[start:], self._controls_from(start))
+
+    def after_line_break(self) -> "Text":
+        return Text("\n" + self.string, self._controls_from(-1))
+
+    def _controls_from(self, start: int) -> tuple[tuple[int, int, int], ...] | None:
+        if self.controls is None:
+            return None
+        moved = ((first - start, last - start, token) for first, last, token in self.controls)
+        return tuple(control for control in moved if control[0] >= 0)
+
 
 @dataclass(frozen=True, slots=True)
 class Encoding:
@@ -54,12 +66,16 @@ class Tokenizer(ABC):
         return [] if ids[: len(self.prefix_ids)] == self.prefix_ids else self.prefix_ids
 
     def encode_continuation(self, string: str) -> list[int]:
-        """Ids for text that follows other text, and so must not gain a leading space."""
+        return self.encode_following(Text(string)).ids
+
+    def encode_following(self, text: Text, spans: bool = False) -> Encoding:
+        """For text that follows other text, and so must not gain a leading space."""
         if self.adds_space:
-            lead, ids = self.encode(Text("\n")).ids, self.encode(Text("\n" + string)).ids
-            if lead and ids[: len(lead)] == lead:
-                return ids[len(lead) :]
-        return self.encode(Text(string)).ids
+            lead, both = self.encode(Text("\n")).ids, self.encode(text.after_line_break(), spans)
+            if lead and both.ids[: len(lead)] == lead:
+                moved = [(start - 1, end - 1) for start, end in both.spans[len(lead) :]]
+                return Encoding(both.ids[len(lead) :], moved)
+        return self.encode(text, spans)
 
     def decode(self, ids: Sequence[int], final: bool = True) -> tuple[str, list[int]]:
         """The text that starts with these ids, and each token's offset in it.

@@ -1,6 +1,6 @@
 """Finds what the assistant said among a conversation's tokens."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from tokenport.errors import ApiError
 from tokenport.text.chat import ChatRenderer, Conversation
@@ -17,17 +17,18 @@ class AssistantTurns:
         text: str,
         encoding: Encoding,
         end_ids: Collection[int],
+        prompted: bool = False,
     ) -> None:
+        """`prompted` says that the text ends with the generation prompt."""
+        self._prompted = prompted
         self._renderer, self._conversation = renderer, conversation
         self._text, self._encoding, self._end_ids = text, encoding, end_ids
 
-    def mask(self) -> list[int]:
-        """1 for each token of an assistant's turn, its end-of-turn token included."""
+    def mask(self, turns: Iterable[int]) -> list[int]:
+        """1 for each token of these messages' turns, the end-of-turn token included."""
         mask = [0] * len(self._encoding.ids)
-        for index, message in enumerate(self._conversation.messages):
-            if message["role"] == "assistant":
-                first, last = self._tokens_of(index)
-                mask[first:last] = [1] * (last - first)
+        for first, last in map(self._tokens_of, turns):
+            mask[first:last] = [1] * (last - first)
         return mask
 
     def _tokens_of(self, index: int) -> tuple[int, int]:
@@ -58,7 +59,8 @@ class AssistantTurns:
         content, mark = self._conversation.messages[index]["content"], new_mark()
         core = content.strip()
         marked = content.replace(core, f"{mark}{core}{mark}", 1)
-        parts = (self._render(self._conversation.with_content(index, marked)) or "").split(mark)
+        text = self._render(self._conversation.with_content(index, marked), self._prompted)
+        parts = (text or "").split(mark)
         if len(parts) != 3 or "".join(parts) != self._text or parts[1] != core:
             return None
         return len(parts[0]), len(parts[0]) + len(core)
@@ -69,9 +71,7 @@ class AssistantTurns:
         spans = (self._content_span(at) for at in following)
         return next((span[0] for span in spans if span), len(self._text))
 
-    def _render(
-        self, conversation: Conversation, add_generation_prompt: bool = False
-    ) -> str | None:
+    def _render(self, conversation: Conversation, add_generation_prompt: bool) -> str | None:
         try:
             return self._renderer.render(conversation, add_generation_prompt).string
         except ApiError:
