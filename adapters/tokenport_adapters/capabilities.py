@@ -9,7 +9,7 @@ _SAMPLING = tuple(name for name in Sampling.__struct_fields__ if name != "temper
 RESUMING = frozenset({"resume", "resume+penalty", "resume+grammar"})
 """Going on after `Job.output`; and doing so under a rule that tells output from prompt."""
 
-NEVER_APPROXIMATE = RESUMING | {"image_url", "embeddings"}
+NEVER_APPROXIMATE = RESUMING | {"image_url", "embeddings", "lora"}
 """Without one of these, an answer would be to another question."""
 
 CAPABILITIES = frozenset(
@@ -20,6 +20,7 @@ CAPABILITIES = frozenset(
         "image_url",
         "embeddings",
         "pooling",
+        "lora",
         "seed",
         "ignore_eos",
         "stop_token_ids",
@@ -43,6 +44,7 @@ def needs(job: Job) -> set[str]:
         "image_url": job.media,
         "embeddings": job.pooling,
         "pooling": job.pooling and not job.pooling.is_own,
+        "lora": job.lora,
         "structured_outputs": job.grammar,
         "seed": job.seeded,
         "ignore_eos": job.ignore_eos,

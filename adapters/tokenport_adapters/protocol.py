@@ -93,6 +93,8 @@ class Job(Struct, frozen=True, omit_defaults=True):
     grammar: Grammar | None = None
     media: tuple[Media, ...] = ()
     pooling: Pooling | None = None
+    lora: str = ""
+    """The key of an adapter that the engine was given."""
     seed: int = 0
     """64 bits, particular to this prompt and choice."""
     seeded: bool = False
@@ -114,9 +116,8 @@ class Job(Struct, frozen=True, omit_defaults=True):
     @property
     def cache_key(self) -> str:
         """Jobs may share a cached prefix only if these are equal: two images have the same ids."""
-        return "".join(
-            [f"{len(self.media)}:", *(each.digest for each in self.media), self.cache_salt]
-        )
+        images = "".join(each.digest for each in self.media)
+        return f"{self.lora}:{images}:{self.cache_salt}"
 
     def ends_at(self, token: int) -> bool:
         return token in self.stop_token_ids or (token in self.eos_ids and not self.ignore_eos)
@@ -173,6 +174,8 @@ class EngineInfo(Struct, frozen=True):
     max_concurrency: int | None = None
     """The most sequences that it should be given at once, unless the config says otherwise."""
     takes_images: bool = False
+    architecture: str = ""
+    """Equal for all weights of one model."""
 
 
 class Status(Struct, frozen=True):

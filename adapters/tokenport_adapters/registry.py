@@ -50,6 +50,10 @@ class ReplicaSpec(Struct, frozen=True):
     """The model's name in the gateway."""
     api_key: str | None = None
     tls: Tls = Tls()
+    with_loras: bool = False
+    """Whether the config has adapters, for an engine that must know so as it starts."""
+    is_update: bool = False
+    """Whether `source` came from a weight update, and so from a trainer that may write it again."""
 
     @property
     def target(self) -> SplitResult:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from starlette.routing import Route, Router
 
 from tokenport.api.cors import Cors
-from tokenport.api.endpoint import Endpoint, Operation, UnknownRoute
+from tokenport.api.endpoint import Endpoint, Operation, UnknownRoute, by_path
 from tokenport.api.openapi import serve_document
 from tokenport.api.routes import OPERATIONS
 from tokenport.api.service import Service
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 def create_server(service: Service) -> Server:
     operations = [*OPERATIONS, Operation("/openapi.json", serve_document, dict, access="open")]
-    routes = [Route(operation.path, Endpoint(service, operation)) for operation in operations]
+    routes = [Route(path, Endpoint(service, each)) for path, each in by_path(operations).items()]
     router = Router(routes, redirect_slashes=False, default=UnknownRoute(service, operations))
     return Server(Cors(service, router), service)
 

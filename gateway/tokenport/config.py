@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from tokenport.config_values import Host, Label, Origin, Secret, StoreUrl, Text
+from tokenport.config_values import Host, Label, LoraName, Origin, Secret, StoreUrl, Text
 from tokenport.sampling import SamplingFields, TokenIds
 from tokenport.validation import Fields, Path, Problem, first_problem, refusal, suggestion
 from tokenport_adapters.capabilities import CAPABILITIES, NEVER_APPROXIMATE
@@ -62,6 +62,7 @@ class ReplicaConfig(Fields):
     api_key: Secret | None = Field(None, repr=False)
     tls: TlsConfig | None = None
     options: dict[str, Any] = Field(default={})
+    loras: dict[LoraName, Text] = Field(default={})
     tags: list[Label] = Field(default=[])
     approximate: list[str] = Field(default=[])
     weight: PositiveFloat = 1.0
@@ -83,6 +84,7 @@ class ModelConfig(Fields):
     tool_parser: Literal["hermes", "llama3_json", "mistral", "none"] | None = None
     reasoning_parser: Literal["deepseek_r1", "qwen3", "mistral", "none"] | None = None
     processor_options: dict[str, Any] = Field(default={})
+    loras: dict[LoraName, Text] = Field(default={})
     pooling: PoolingMode | None = None
     normalize: bool | None = None
     accept_token_ids: bool = False
@@ -93,6 +95,8 @@ class ModelConfig(Fields):
         given = self.model_fields_set & {"pooling", "normalize", "accept_token_ids"}
         if given and self.task != "embed":
             raise refusal(min(given), "is only for a model with task: embed")
+        if self.loras and self.task != "generate":
+            raise refusal("loras", "is only for a model with task: generate")
         return self
 
     @model_validator(mode="after")
@@ -163,6 +167,11 @@ def parse_config(data: Any) -> Config:
             if replica.name in [other.name for other in model.replicas[:index]]:
                 message = f"two replicas are named '{replica.name}'; give each its own name."
                 raise ConfigError((*path, "name"), message)
+            if unknown := sorted(replica.loras.keys() - model.loras.keys()):
+                message = (
+                    "is not among the model's loras, for which a replica only has other files."
+                )
+                raise ConfigError((*path, "loras", unknown[0]), message)
             _check_replica(replica, path)
     _check_keys(config)
     return config

@@ -125,7 +125,9 @@ def _resolve_paths(config: Config, folder: Path) -> None:
         model.tokenizer = model.tokenizer and resolve(model.tokenizer)
         if model.chat_template and not is_inline_template(model.chat_template):
             model.chat_template = resolve(model.chat_template)
+        model.loras = {name: resolve(source) for name, source in model.loras.items()}
         for replica in model.replicas:
+            replica.loras = {name: resolve(source) for name, source in replica.loras.items()}
             replica.source = replica.source and resolve(replica.source)
             for key, file in replica.tls or ():
                 setattr(replica.tls, key, file and resolve(file))

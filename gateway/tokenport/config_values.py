@@ -15,6 +15,12 @@ def _check_label(label: str) -> str:
     return label
 
 
+def check_lora_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,127}", name, re.ASCII):
+        raise ValueError("should be up to 128 letters, digits, '_', '.' and '-'")
+    return name
+
+
 def _check_key(key: str) -> str:
     if not (key.isascii() and key.isprintable()) or key != key.strip():
         raise ValueError(
@@ -50,6 +56,7 @@ def _check_store(url: str) -> str:
 
 
 Label = Annotated[Text, AfterValidator(_check_label)]
+LoraName = Annotated[str, AfterValidator(check_lora_name)]
 Secret = Annotated[Text, AfterValidator(_check_key)]
 Origin = Annotated[str, AfterValidator(_check_origin)]
 Host = Annotated[str, AfterValidator(_check_host)]

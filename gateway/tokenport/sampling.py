@@ -11,6 +11,10 @@ from tokenport_adapters.protocol import LogprobsMode
 Count = Annotated[int, Field(ge=0, le=2**31 - 1)]
 Priority = Annotated[int, Field(ge=-(2**63), le=2**63 - 1)]
 TokenIds = Annotated[list[Count], Field(fail_fast=True)]
+WeightVersion = (
+    Annotated[str, StringConstraints(pattern=r"^[!-~]{1,128}$")]
+    | Annotated[int, Field(ge=0, lt=2**63)]
+)
 _Phrase = Annotated[str, StringConstraints(min_length=1, max_length=4096)]
 _TOKEN_KEY = re.compile("[0-9]{1,10}")
 

@@ -183,7 +183,7 @@ def test_two_deaths_in_a_row_end_a_sequence_and_quarantine_it_if_it_had_no_token
 
 def test_requests_that_a_server_rejects_do_not_open_its_breaker():
     with pool({}) as gateway:
-        gateway.engine.script = playing(StatusError(400))
+        gateway.engine.script = playing(StatusError(400, ""))
         for _ in range(4):
             gateway.refused(COMPLETIONS, 502, **FIELDS)
         assert gateway.metric("replica_up") == 1

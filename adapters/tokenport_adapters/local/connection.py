@@ -2,27 +2,35 @@
 
 import asyncio
 import subprocess
+from collections import deque
 from collections.abc import AsyncGenerator
 from itertools import count
 
 import msgspec
 
 from tokenport_adapters.child import describe_exit, frame, read_frame, spawn
-from tokenport_adapters.errors import EngineError, EngineUnavailable, JobRefused, LoadError
+from tokenport_adapters.errors import (
+    EngineError,
+    EngineUnavailable,
+    JobNotStarted,
+    JobRefused,
+    LoadError,
+)
 from tokenport_adapters.guide import Pieces
 from tokenport_adapters.local.messages import (
     Cancel,
+    Change,
     Command,
+    Done,
     Failure,
-    Load,
-    Loaded,
-    LoadFailed,
+    Refused,
     Report,
     Submit,
 )
 from tokenport_adapters.protocol import Codec, EngineInfo, Job, Step
 
-_decode_report = msgspec.msgpack.Decoder(Report).decode
+_DIED = "its worker process died"
+_decode = msgspec.msgpack.Decoder(Report | Done | Refused).decode
 
 
 class WorkerConnection:
@@ -31,6 +39,7 @@ class WorkerConnection:
         process: subprocess.Popen[bytes],
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
+        step_timeout: float,
     ) -> None:
         self._process, self._reader, self._writer = process, reader, writer
         self._keys = count()
@@ -39,23 +48,33 @@ class WorkerConnection:
         self._ending = ""
         self._reports = 0
         self._owes_report = self._taught = False
+        self._answers: deque[asyncio.Future[Done | Refused | None]] = deque()
+        self._relay = asyncio.create_task(self._hand_out(step_timeout))
 
     @classmethod
-    async def open(cls) -> "WorkerConnection":
+    async def open(cls, step_timeout: float) -> "WorkerConnection":
         process, connection = spawn("tokenport_adapters.local.worker")
-        return cls(process, *await asyncio.open_connection(sock=connection))
+        return cls(process, *await asyncio.open_connection(sock=connection), step_timeout)
 
-    async def load(self, load: Load) -> EngineInfo:
-        self._writer.write(frame(load))
-        try:
-            reply = msgspec.msgpack.decode(await read_frame(self._reader), type=Loaded | LoadFailed)
-        except (asyncio.IncompleteReadError, ConnectionError):
-            ending = await self.close("its worker process died")
-            raise LoadError(f"the worker {ending} while it loaded") from None
-        if isinstance(reply, LoadFailed):
-            raise LoadError(reply.message)
-        info: EngineInfo = reply.info
-        return info
+    @property
+    def has_ended(self) -> bool:
+        return bool(self._ending) or self._relay.done()
+
+    async def wait(self) -> None:
+        """Returns when the worker dies or hangs."""
+        await asyncio.wait([self._relay])
+
+    async def ask(self, change: Change) -> EngineInfo | None:
+        answer: Done | Refused | None = None
+        if not self.has_ended:
+            self._answers.append(asyncio.get_running_loop().create_future())
+            self._post(change)
+            answer = await asyncio.shield(self._answers[-1])
+        if answer is None:
+            raise LoadError(f"the worker {await self.close(_DIED)} while it loaded")
+        if isinstance(answer, Refused):
+            raise LoadError(answer.message)
+        return answer.info
 
     def teach(self, codec: Codec) -> None:
         """Sends the vocabulary, once, for the sake of grammars."""
@@ -64,6 +83,8 @@ class WorkerConnection:
             self._post(Pieces.of(codec))
 
     async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
+        if self.has_ended:
+            raise JobNotStarted("its worker process is not running")
         key = next(self._keys)
         inbox = self._inboxes[key] = asyncio.Queue()
         self._post(Submit(key, job))
@@ -80,30 +101,38 @@ class WorkerConnection:
             if self._inboxes.pop(key, None):
                 self._post(Cancel(key))
 
-    async def relay(self, step_timeout: float) -> None:
-        """Hands reports to their sequences. Returns when the worker dies or hangs."""
+    async def close(self, reason: str) -> str:
+        """Ends the process and its sequences, and says how the process ended."""
+        self._end_sequences(reason)
+        self._process.kill()
+        self._writer.close()
+        await asyncio.to_thread(self._process.wait)
+        return describe_exit(self._process)
+
+    async def _hand_out(self, step_timeout: float) -> None:
         watchdog = asyncio.create_task(self._kill_if_stuck(step_timeout))
         try:
             while True:
-                for key, item in _decode_report(await read_frame(self._reader)):
-                    self._deliver(key, item)
+                message = _decode(await read_frame(self._reader))
+                if isinstance(message, list):
+                    for key, item in message:
+                        self._deliver(key, item)
+                else:
+                    self._answers.popleft().set_result(message)
                 self._reports += 1
                 self._owes_report = bool(self._inboxes)
         except (asyncio.IncompleteReadError, ConnectionError):
-            return
+            self._end_sequences(_DIED)
         finally:
             watchdog.cancel()
+            while self._answers:
+                self._answers.popleft().set_result(None)
 
-    async def close(self, reason: str) -> str:
-        """Ends the process and its sequences, and says how the process ended."""
-        self._ending = reason
-        self._process.kill()
-        self._writer.close()
+    def _end_sequences(self, reason: str) -> None:
+        self._ending = self._ending or reason
         for inbox in self._inboxes.values():
             inbox.put_nowait(None)
         self._inboxes.clear()
-        await asyncio.to_thread(self._process.wait)
-        return describe_exit(self._process)
 
     def _deliver(self, key: int, item: Step | Failure) -> None:
         if inbox := self._inboxes.get(key):

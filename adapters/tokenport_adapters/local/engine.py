@@ -2,16 +2,20 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from tokenport_adapters.capabilities import CAPABILITIES
 from tokenport_adapters.errors import JobNotStarted, LoadError
 from tokenport_adapters.local.connection import WorkerConnection
-from tokenport_adapters.local.messages import Load
+from tokenport_adapters.local.messages import AddLora, Load, RemoveLora
 from tokenport_adapters.local.options import LocalOptions
+from tokenport_adapters.probe import probe
 from tokenport_adapters.protocol import Codec, EngineInfo, Job, Status, Step
 from tokenport_adapters.registry import ReplicaSpec
+from tokenport_adapters.updates import Files
 
 log = logging.getLogger(__name__)
 
@@ -19,14 +23,24 @@ _DIED = "its worker process died"
 _LONGEST_PAUSE = 60.0
 
 
+@dataclass(frozen=True, slots=True)
+class Library:
+    """What differs between local engines. The two checks block, and run in the gateway."""
+
+    loader: str
+    inspect_weights: Callable[[str, EngineInfo], Files]
+    inspect_lora: Callable[[str], Files]
+
+
 class LocalEngine:
     local = True
     capabilities = CAPABILITIES
 
-    def __init__(self, loader: str, spec: ReplicaSpec, options: LocalOptions) -> None:
+    def __init__(self, library: Library, spec: ReplicaSpec, options: LocalOptions) -> None:
         self.status = Status("loading")
         self.info: EngineInfo | None = None
-        self._load = Load(loader, spec)
+        self._library = library
+        self._load, self._files = Load(library.loader, spec), Files.at(spec.source)
         self._step_timeout = options.step_timeout
         self._codec: Codec | None = None
         self._worker: WorkerConnection | None = None
@@ -35,14 +49,12 @@ class LocalEngine:
     async def start(self, codec: Codec | None) -> None:
         self._codec = codec
         if not self._supervisor:
-            self._supervisor = asyncio.create_task(self._supervise(await self._start_worker()))
+            await self._load_into_worker(self._load, self._files)
+            self._supervisor = asyncio.create_task(self._supervise())
 
     async def close(self) -> None:
+        await self._stop_supervising()
         self.status = Status("down", "shut down")
-        if self._supervisor:
-            self._supervisor.cancel()
-            with suppress(asyncio.CancelledError):
-                await self._supervisor
         if self._worker:
             await self._worker.close("the gateway is stopping")
 
@@ -50,38 +62,79 @@ class LocalEngine:
         return {}
 
     def generate(self, job: Job) -> AsyncGenerator[Step, None]:
+        worker = self._ready_worker()
+        if job.grammar and self._codec:
+            worker.teach(self._codec)
+        return worker.generate(job)
+
+    async def inspect_weights(self, source: str) -> Files:
+        assert self.info
+        return await asyncio.to_thread(self._library.inspect_weights, source, self.info)
+
+    async def load_weights(self, files: Files, version: str) -> None:
+        spec = self._load.spec
+        options = {k: v for k, v in spec.options.items() if k not in ("filename", "revision")}
+        spec = replace(spec, source=files.path, revision=None, options=options, is_update=True)
+        await self._stop_supervising()
+        self.status = Status("loading")
+        try:
+            await self._load_into_worker(Load(self._library.loader, spec, version), files)
+        finally:
+            # After a failure, this brings the old weights back.
+            self._supervisor = asyncio.create_task(self._supervise())
+
+    async def inspect_lora(self, source: str) -> Files:
+        return await asyncio.to_thread(self._library.inspect_lora, source)
+
+    async def add_lora(self, key: str, files: Files) -> None:
+        await self._ready_worker().ask(AddLora(key, files.path))
+
+    async def remove_lora(self, key: str) -> None:
+        await self._ready_worker().ask(RemoveLora(key))
+
+    def _ready_worker(self) -> WorkerConnection:
         if self._worker is None or self.status.state != "ready":
             raise JobNotStarted("its worker process is not running")
-        if job.grammar and self._codec:
-            self._worker.teach(self._codec)
-        return self._worker.generate(job)
+        return self._worker
 
-    async def _start_worker(self) -> WorkerConnection:
-        worker = self._worker = await WorkerConnection.open()
+    async def _load_into_worker(self, load: Load, files: Files) -> None:
+        if self._worker is None or self._worker.has_ended:
+            self._worker = await WorkerConnection.open(self._step_timeout)
+        worker = self._worker
         try:
-            self.info = await worker.load(self._load)
-        except LoadError:
+            files.check_unchanged()
+            info = await worker.ask(load)
+            assert info
+            files.check_unchanged()
+            if load.spec.is_update:
+                await probe(worker.generate, load.spec.task)
+        except BaseException:
             await worker.close(_DIED)
             raise
-        self.capabilities = CAPABILITIES - (set() if self.info.takes_images else {"image_url"})
+        self._load, self._files, self.info = load, files, info
+        self.capabilities = CAPABILITIES - (set() if info.takes_images else {"image_url"})
         self.status = Status("ready")
-        return worker
 
-    async def _supervise(self, worker: WorkerConnection) -> None:
+    async def _stop_supervising(self) -> None:
+        if self._supervisor:
+            self._supervisor.cancel()
+            await asyncio.wait([self._supervisor])
+
+    async def _supervise(self) -> None:
         name = self._load.spec.name
-        while True:
-            await worker.relay(self._step_timeout)
+        while worker := self._worker:
+            await worker.wait()
             self.status = Status("down", _DIED)
             log.error("%s: the worker %s; restarting it", name, await worker.close(_DIED))
-            worker = await self._restart_worker()
+            await self._restart_worker()
             log.info("%s: the worker is back", name)
 
-    async def _restart_worker(self) -> WorkerConnection:
+    async def _restart_worker(self) -> None:
         pause = 1.0
         while True:
             self.status = Status("loading", "restarting its worker process")
             try:
-                return await self._start_worker()
+                return await self._load_into_worker(self._load, self._files)
             except (LoadError, OSError) as error:
                 self.status = Status("down", "its worker process failed to restart")
                 log.error("%s: %s; next try in %g s", self._load.spec.name, error, pause)

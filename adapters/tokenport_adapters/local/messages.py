@@ -9,10 +9,20 @@ from tokenport_adapters.protocol import EngineInfo, Job, Step
 from tokenport_adapters.registry import ReplicaSpec
 
 
-class Load(Struct):
+class Load(Struct, tag=True):
     loader: str
     """The import path of a function from a `ReplicaSpec` to a `Runner` or an `Encoder`."""
     spec: ReplicaSpec
+    version: str = "0"
+
+
+class AddLora(Struct, tag=True):
+    key: str
+    path: str
+
+
+class RemoveLora(Struct, tag=True):
+    key: str
 
 
 class Submit(Struct, tag=True):
@@ -24,11 +34,11 @@ class Cancel(Struct, tag=True):
     key: int
 
 
-class Loaded(Struct, tag=True):
-    info: EngineInfo
+class Done(Struct, tag=True):
+    info: EngineInfo | None = None
 
 
-class LoadFailed(Struct, tag=True):
+class Refused(Struct, tag=True):
     message: str
 
 
@@ -40,6 +50,9 @@ class Failure(NamedTuple):
     """The job is at fault, not the engine."""
 
 
-Command = Submit | Cancel | Pieces
+Change = Load | AddLora | RemoveLora
+"""Each is answered in turn, with `Done` or `Refused`. A `Load` comes only between jobs."""
+
+Command = Submit | Cancel | Pieces | Change
 """The vocabulary comes before the first job that has a grammar."""
 Report = list[tuple[int, Step | Failure]]

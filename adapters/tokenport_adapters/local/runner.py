@@ -28,9 +28,21 @@ class Capacity:
     """The most tokens in one call of `forward`."""
 
 
+class Loras(Protocol):
+    """Adapters are added and removed only while none is in use."""
+
+    def add(self, key: str, path: str) -> None: ...
+
+    def remove(self, key: str) -> None: ...
+
+    def use(self, key: str) -> None:
+        """For all forward passes from now on. The empty key is the base model."""
+
+
 class Runner(Protocol):
     info: EngineInfo
     capacity: Capacity
+    loras: Loras
 
     def forward(self, feeds: list[Feed]) -> list[Array]:
         """Float32 logits for each feed, `outputs` rows by vocabulary, valid until the next call."""

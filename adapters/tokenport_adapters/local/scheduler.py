@@ -30,6 +30,7 @@ class Scheduler:
         self._running: dict[Sequence, Slot] = {}
         self._unannounced: list[Sequence] = []
         self._report: Report = []
+        self._lora = ""
 
     @property
     def busy(self) -> bool:
@@ -57,10 +58,18 @@ class Scheduler:
         self._announce_waiting()
         if self._report:
             self._flush()
-        if feeds:
-            self._run(feeds)
+        # A pass takes one adapter. Starting with the one in use saves a switch.
+        for lora in sorted({each.job.lora for each in feeds}, key=self._lora.__ne__):
+            self._run(lora, {each: feed for each, feed in feeds.items() if each.job.lora == lora})
         # Sent even when empty: it shows the gateway that the worker has not hung.
         self._flush()
+
+    def use_lora(self, key: str) -> None:
+        if key != self._lora:
+            # If the switch fails halfway, no key may pass for the one in use.
+            self._lora = "?"
+            self._runner.loras.use(key)
+            self._lora = key
 
     def _enqueue(self, sequence: Sequence) -> None:
         insort(self._waiting, sequence, key=lambda waiting: waiting.rank)
@@ -129,8 +138,9 @@ class Scheduler:
         ]
         self._unannounced.clear()
 
-    def _run(self, feeds: dict[Sequence, Feed]) -> None:
+    def _run(self, lora: str, feeds: dict[Sequence, Feed]) -> None:
         try:
+            self.use_lora(lora)
             outputs = self._runner.forward(list(feeds.values()))
         except Exception as error:
             log.exception("the forward pass failed")

@@ -1,20 +1,26 @@
 """The child process of a local engine: loads a runner, then schedules until the gateway leaves."""
 
+import gc
 import logging
 import os
 import pkgutil
 from contextlib import suppress
 from queue import SimpleQueue
 from threading import Thread
+from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from tokenport_adapters.child import Channel
 from tokenport_adapters.errors import LoadError
-from tokenport_adapters.guide import Lexicon
+from tokenport_adapters.guide import Lexicon, Pieces
 from tokenport_adapters.local.embedder import EmbeddingScheduler
-from tokenport_adapters.local.messages import Cancel, Command, Load, Loaded, LoadFailed, Submit
+from tokenport_adapters.local.messages import AddLora, Change, Command, Done, Load, Refused, Submit
 from tokenport_adapters.local.scheduler import Scheduler
+from tokenport_adapters.protocol import EngineInfo
+
+_LONGEST_CAUSE = 1000
 
 
 def main() -> None:
@@ -22,19 +28,10 @@ def main() -> None:
     # A tiny temperature overflows to -inf on purpose.
     np.seterr(over="ignore")
     channel = Channel.to_parent()
-    load: Load = channel.receive(Load)
     inbox: SimpleQueue[list[Command]] = SimpleQueue()
     Thread(target=_listen, args=(channel, inbox), daemon=True).start()
-    try:
-        runner = pkgutil.resolve_name(load.loader)(load.spec)
-    except Exception as error:
-        cause = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
-        channel.send(LoadFailed(" ".join(cause.split())))
-        return
-    channel.send(Loaded(runner.info))
     with suppress(ConnectionError):
-        kind = EmbeddingScheduler if load.spec.task == "embed" else Scheduler
-        _schedule(kind(runner, channel.send), inbox)
+        Worker(channel).run(inbox)
 
 
 def _listen(channel: Channel, inbox: SimpleQueue[list[Command]]) -> None:
@@ -49,19 +46,64 @@ def _listen(channel: Channel, inbox: SimpleQueue[list[Command]]) -> None:
     os._exit(0)
 
 
-def _schedule(scheduler: Scheduler | EmbeddingScheduler, inbox: SimpleQueue[list[Command]]) -> None:
-    while True:
-        commands = [] if scheduler.busy else inbox.get()
-        while not inbox.empty():
-            commands += inbox.get()
-        for command in commands:
-            if isinstance(command, Submit):
-                scheduler.submit(command.key, command.job)
-            elif isinstance(command, Cancel):
-                scheduler.cancel(command.key)
-            elif isinstance(scheduler, Scheduler):
-                scheduler.lexicon = Lexicon(command)
-        scheduler.step()
+class Worker:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._runner: Any = None
+        self._scheduler: Scheduler | EmbeddingScheduler | None = None
+        self._lexicon: Lexicon | None = None
+
+    def run(self, inbox: SimpleQueue[list[Command]]) -> None:
+        while True:
+            commands = [] if self._scheduler and self._scheduler.busy else inbox.get()
+            while not inbox.empty():
+                commands += inbox.get()
+            for command in commands:
+                self._obey(command)
+            if self._scheduler:
+                self._scheduler.step()
+
+    def _obey(self, command: Command) -> None:
+        if isinstance(command, Change):
+            self._channel.send(self._answer(command))
+        elif isinstance(command, Pieces):
+            self._lexicon = Lexicon(command)
+            self._share_lexicon()
+        elif self._scheduler and isinstance(command, Submit):
+            self._scheduler.submit(command.key, command.job)
+        elif self._scheduler:
+            self._scheduler.cancel(command.key)
+
+    def _answer(self, change: Change) -> Done | Refused:
+        try:
+            if isinstance(change, Load):
+                return Done(self._load(change))
+            assert isinstance(self._scheduler, Scheduler)
+            self._scheduler.use_lora("")
+            if isinstance(change, AddLora):
+                self._runner.loras.add(change.key, change.path)
+            else:
+                self._runner.loras.remove(change.key)
+        except Exception as error:
+            known = isinstance(error, LoadError)
+            cause = str(error) if known else f"{type(error).__name__}: {error}"
+            return Refused(" ".join(cause.split())[:_LONGEST_CAUSE])
+        return Done()
+
+    def _load(self, load: Load) -> EngineInfo:
+        """The old weights go first, since a GPU seldom has room for both."""
+        self._runner = self._scheduler = None
+        gc.collect()
+        self._runner = pkgutil.resolve_name(load.loader)(load.spec)
+        kind = EmbeddingScheduler if load.spec.task == "embed" else Scheduler
+        self._scheduler = kind(self._runner, self._channel.send)
+        self._share_lexicon()
+        info: EngineInfo = self._runner.info
+        return replace(info, weight_version=load.version)
+
+    def _share_lexicon(self) -> None:
+        if isinstance(self._scheduler, Scheduler):
+            self._scheduler.lexicon = self._lexicon
 
 
 if __name__ == "__main__":

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
 from functools import cached_property
 from hashlib import blake2b
 
@@ -35,6 +35,7 @@ class RemoteEngine(ABC):
         self._identity: object = None
         self._watcher: asyncio.Task[None] | None = None
         self._checked, self._doubted = asyncio.Event(), asyncio.Event()
+        self._checking = asyncio.Lock()
 
     @abstractmethod
     async def identify(self) -> object:
@@ -111,7 +112,8 @@ class RemoteEngine(ABC):
             pause = _POLL_SECONDS
             self._doubted.clear()
             try:
-                await self.check()
+                async with self._checking:
+                    await self.check()
             except LoadError as error:
                 self._set_down(str(error), error)
                 pause = _WAIT_AFTER_MISMATCH_SECONDS
@@ -142,6 +144,21 @@ class RemoteEngine(ABC):
         self._identity = identity or await asyncio.wait_for(self.identify(), _HEALTH_SECONDS)
         self.info, self.status = info, Status("ready")
         log.info("%s: attached, with a context of %d tokens", self.spec.name, info.context_length)
+
+    @asynccontextmanager
+    async def changing(self) -> AsyncIterator[None]:
+        """Keeps the health checks off while the server gets other weights."""
+        async with self._checking:
+            self.status = Status("loading")
+            try:
+                yield
+            except BaseException as error:
+                self.status = Status("down", "its weights could not be updated")
+                if isinstance(error, TimeoutError):
+                    raise LoadError("it does not answer") from error
+                raise
+            finally:
+                self._doubted.set()
 
     def _set_down(self, reason: str, error: Exception) -> None:
         if self.status != (down := Status("down", reason)):

@@ -23,12 +23,14 @@ _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10)
 
 
 class StatusError(EngineError):
-    def __init__(self, status: int) -> None:
+    def __init__(self, status: int, words: str) -> None:
         cause = (
             "needs an api_key, or another one" if status in (401, 403) else "answered with an error"
         )
         super().__init__(f"it {cause} (status {status}); the gateway's log has its words")
         self.status, self.is_engines_fault = status, status not in (400, 413, 422)
+        self.words = words
+        """For the operator only."""
 
 
 class HttpClient:
@@ -57,6 +59,23 @@ class HttpClient:
         async with self.open(path, body) as response:
             return self.decode(await response.read(), kind)
 
+    async def post(self, path: str, body: object) -> None:
+        """An operator's request, whose failure is a `LoadError` with the server's own words."""
+        try:
+            async with self.open(path, body) as response:
+                await response.read()
+        except StatusError as error:
+            raise LoadError(f"it answered {path} with {error.status}: {error.words}") from error
+
+    async def get_if_offered(self, path: str, kind: type[T]) -> T | None:
+        try:
+            async with self.open(path, None, may_lack=True) as response:
+                return self.decode(await response.read(), kind)
+        except StatusError as error:
+            if error.status < 500:
+                return None
+            raise
+
     async def events(self, path: str, body: object) -> AsyncGenerator[list[bytes], None]:
         """The data of server-sent events, as many at a time as have arrived."""
         async with self.open(path, body) as response:
@@ -83,18 +102,20 @@ class HttpClient:
         return EngineError("its reply is malformed, or holds NaN; the gateway's log shows it")
 
     @asynccontextmanager
-    async def open(self, path: str, body: object) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def open(
+        self, path: str, body: object, may_lack: bool = False
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Leaving this before the reply's end closes the connection, which cancels the work."""
         try:
             async with await self._send(path, body) as response:
                 if response.status != 200:
-                    self._log(
-                        f"status {response.status} from {path}", await response.content.read(1000)
-                    )
+                    data = await response.content.read(1000)
+                    if not may_lack:
+                        self._log(f"status {response.status} from {path}", data)
                     if response.status in (429, 502, 503, 504):
                         kind = JobNotStarted if response.status == 429 else EngineUnavailable
                         raise kind(f"it is not ready (status {response.status})")
-                    raise StatusError(response.status)
+                    raise StatusError(response.status, self._words(data))
                 yield response
         except aiohttp.ClientSSLError as error:
             raise JobNotStarted("the TLS handshake with it failed") from error
@@ -125,8 +146,11 @@ class HttpClient:
                 # It had the request when it went away.
                 raise error from None
 
+    def _words(self, data: bytes) -> str:
+        return data[:1000].decode(errors="replace").replace(self._key or "\0", "***")
+
     def _log(self, what: str, data: bytes) -> None:
-        words = data[:1000].decode(errors="replace").replace(self._key or "\0", "***")
+        words = self._words(data)
         # A server that stays down would otherwise fill the log at every health check.
         if (what, words) != self._last_logged:
             self._last_logged = what, words

@@ -39,4 +39,4 @@ def _set_draining(exchange: Exchange, draining: bool) -> replies.ReplicaCard:
     if replica.draining != draining:
         log.info("%s: '%s' %s", model.name, replica.name, "drains" if draining else "is resumed")
     replica.draining = draining
-    return replica_card(replica, model.loaded)
+    return replica_card(replica, model)

@@ -9,11 +9,12 @@ from typing import Any
 from tokenport.api import replies
 from tokenport.api.constraints import output_grammar, reply_shape
 from tokenport.api.exchange import Exchange
-from tokenport.api.messages import conversation, new_call_id
+from tokenport.api.messages import conversation, image_urls, new_call_id
 from tokenport.api.pictures import read_pictures
 from tokenport.api.requests import ChatRequest
 from tokenport.api.respond import Responder
 from tokenport.errors import ApiError
+from tokenport.generation.catalog import Target
 from tokenport.generation.dialogue import Dialogue
 from tokenport.generation.limits import check_alternatives, check_sequences
 from tokenport.generation.model import Model
@@ -28,17 +29,19 @@ from tokenport.text.reply.calls import Call
 async def chat(exchange: Exchange, request: ChatRequest) -> None:
     """Write the next message of a conversation."""
     target = exchange.hold(request.model)
-    pictures = await read_pictures(target.model, request, exchange.service.config)
-    work = partial(_plan, target.model, request, pictures, exchange.service.grammars)
+    images, config = image_urls(request.messages), exchange.service.config
+    (pictures,) = await read_pictures(target.model, [(images, request)], config, "messages")
+    work = partial(_plan, target, request, pictures, exchange.service.grammars)
     blocks = bool(request.constrained_by or pictures)
     plan = await exchange.prepare(target, work, request.candidates, blocks)
-    lease = await exchange.admit(target, plan.jobs)
+    lease = await exchange.admit(target, plan.jobs, request.weight_version)
     await ChatResponder(target, request, plan, lease).send(exchange)
 
 
 def _plan(
-    model: Model, request: ChatRequest, pictures: list[Picture], grammars: GrammarChecker
+    target: Target, request: ChatRequest, pictures: list[Picture], grammars: GrammarChecker
 ) -> Plan:
+    model = target.model
     check_alternatives(request.top_logprobs, model.limits, "top_logprobs")
     check_alternatives(request.prompt_logprobs, model.limits, "prompt_logprobs")
     check_sequences(request.candidates, model.limits, "n")
@@ -50,7 +53,7 @@ def _plan(
     tokens = Dialogue(model, chat, "messages", must_fit).tokens(request.ending)
     prompt = chat_prompt(model, tokens.ids, "messages", request.add_special_tokens)
     if pictures:
-        ids, media = model.images.place(prompt.ids, pictures)
+        ids, media = model.images.place(prompt.ids, pictures, "messages")
         prompt = Prompt(ids, prompt.param, media=media)
     wanted = request.wanted(request.top_logprobs if request.logprobs else None)
     continued = chat.messages[-1]["content"] if request.continue_final_message else None
@@ -59,7 +62,8 @@ def _plan(
     if (field := request.constrained_by) and continued and not is_thinking:
         message = f"{field} holds for a whole message, so it cannot go on with one that has begun."
         raise ApiError(message, "continue_final_message")
-    wanted = replace(wanted, shape=shape, grammar=output_grammar(model, request, grammars, shape))
+    grammar = output_grammar(model, request, grammars, shape)
+    wanted = replace(wanted, shape=shape, grammar=grammar, lora=target.lora_key)
     return prepare(model, [prompt], request, wanted, model.context_length)
 
 

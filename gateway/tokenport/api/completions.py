@@ -11,8 +11,8 @@ from tokenport.api.inputs import each_prompt
 from tokenport.api.requests import CompletionRequest
 from tokenport.api.respond import Responder
 from tokenport.api.spelling import writable
+from tokenport.generation.catalog import Target
 from tokenport.generation.limits import check_alternatives, check_sequences
-from tokenport.generation.model import Model
 from tokenport.generation.output import Delta
 from tokenport.generation.prepare import Plan, prepare
 from tokenport.generation.prompts import id_prompt, text_prompt
@@ -26,19 +26,21 @@ _USUAL_MAX_TOKENS = 16
 async def complete(exchange: Exchange, request: CompletionRequest) -> None:
     """Continue a prompt, or each of a list of prompts."""
     target = exchange.hold(request.model)
-    work = partial(_plan, target.model, request, exchange.service.grammars)
+    work = partial(_plan, target, request, exchange.service.grammars)
     plan = await exchange.prepare(target, work, request.candidates, bool(request.constrained_by))
-    lease = await exchange.admit(target, plan.jobs)
+    lease = await exchange.admit(target, plan.jobs, request.weight_version)
     await CompletionResponder(target, request, plan, lease).send(exchange)
 
 
-def _plan(model: Model, request: CompletionRequest, grammars: GrammarChecker) -> Plan:
+def _plan(target: Target, request: CompletionRequest, grammars: GrammarChecker) -> Plan:
+    model = target.model
     check_alternatives(request.logprobs, model.limits, "logprobs")
     check_alternatives(request.prompt_logprobs, model.limits, "prompt_logprobs")
     given = each_prompt(request.prompt, model.limits)
     check_sequences(len(given) * request.candidates, model.limits, "n")
     wanted = request.wanted(request.logprobs, request.echo, offsets=request.logprobs is not None)
-    wanted = replace(wanted, grammar=output_grammar(model, request, grammars, None))
+    grammar = output_grammar(model, request, grammars, None)
+    wanted = replace(wanted, grammar=grammar, lora=target.lora_key)
     must_fit = request.truncate_prompt_tokens is None
     prompts = (
         id_prompt(model, prompt, param)

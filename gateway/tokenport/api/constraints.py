@@ -1,7 +1,7 @@
 """Works out from a request what its output may hold, and the grammar that holds it to that."""
 
-from tokenport.api.requests import ChatRequest, GenerationRequest
-from tokenport.api.structured import ANY_OBJECT
+from tokenport.api.requests import ChatRequest
+from tokenport.api.structured import ANY_OBJECT, StructureFields
 from tokenport.api.tools import NamedChoice
 from tokenport.errors import ApiError, over_limit
 from tokenport.generation.model import Model
@@ -33,7 +33,7 @@ def reply_shape(
 
 
 def output_grammar(
-    model: Model, request: GenerationRequest, checker: GrammarChecker, shape: ReplyShape | None
+    model: Model, request: StructureFields, checker: GrammarChecker, shape: ReplyShape | None
 ) -> Grammar | None:
     if not (field := request.constrained_by):
         return None

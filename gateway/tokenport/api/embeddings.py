@@ -18,7 +18,7 @@ async def embeddings(exchange: Exchange, request: EmbeddingRequest) -> None:
     assert settings
     check_dimensions(request.dimensions, model.text.architecture.get("hidden_size"))
     jobs = await exchange.prepare(target, lambda: _jobs(model, request))
-    lease = await exchange.admit(target, jobs)
+    lease = await exchange.admit(target, jobs, request.weight_version)
     results = await embed(jobs, lease)
 
     def render(index: int, result: Embedding) -> replies.EmbeddedInput:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -27,9 +27,16 @@ class Operation:
     examples: dict[str, dict[str, Any]] = field(default_factory=dict)
     access: Literal["open", "key", "admin"] = "key"
     """An open route is a probe: it is not logged or counted, and answers until the very end."""
+    may_list: bool = False
+    """Whether the reply can also be a list of such."""
+    deletes: bool = False
+    unlimited: bool = False
+    """Whether it has a body, and yet does not count against its key's limits."""
 
     @property
     def method(self) -> str:
+        if self.deletes:
+            return "DELETE"
         return "POST" if self.body or self.access == "admin" else "GET"
 
     @property
@@ -37,13 +44,22 @@ class Operation:
         return self.path.replace(":path", "")
 
 
+def by_path(operations: Iterable[Operation]) -> dict[str, dict[str, Operation]]:
+    paths: dict[str, dict[str, Operation]] = {}
+    for operation in operations:
+        paths.setdefault(operation.path, {})[operation.method] = operation
+    return paths
+
+
 @dataclass(frozen=True, slots=True)
 class Endpoint:
     service: Service
-    operation: Operation
+    operations: dict[str, Operation]
+    """Those of one path, by method."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(self.service, self.operation.route, scope, receive, send)
+        first = next(iter(self.operations.values()))
+        exchange = Exchange(self.service, first.route, scope, receive, send)
         try:
             await self._run(exchange, receive)
         except ClientDisconnect:
@@ -56,14 +72,13 @@ class Endpoint:
             await exchange.fail(ApiError(message, code="internal_error", status=500))
         finally:
             await exchange.release()
-            if self.operation.access != "open":
+            if first.access != "open":
                 exchange.record.publish(self.service.metrics)
 
     async def _run(self, exchange: Exchange, receive: Receive) -> None:
-        operation = self.operation
-        if exchange.request.method.replace("HEAD", "GET") != operation.method:
-            exchange.headers["allow"] = operation.method
-            message = f"This route takes {operation.method}."
+        if not (operation := self.operations.get(exchange.request.method.replace("HEAD", "GET"))):
+            exchange.headers["allow"] = ", ".join(self.operations)
+            message = f"This route takes {' or '.join(self.operations)}."
             raise ApiError(message, code="method_not_allowed", status=405)
         if operation.access == "open":
             await operation.handler(exchange)
@@ -71,13 +86,15 @@ class Endpoint:
         exchange.authenticate(as_admin=operation.access == "admin")
         if self.service.refusing:
             raise shutting_down()
-        if operation.body:
+        if operation.body and not operation.unlimited:
             await exchange.enter_limits()
-        await self._run_until_ended(exchange, receive)
+        await self._run_until_ended(operation, exchange, receive)
 
-    async def _run_until_ended(self, exchange: Exchange, receive: Receive) -> None:
+    async def _run_until_ended(
+        self, operation: Operation, exchange: Exchange, receive: Receive
+    ) -> None:
         """Cancels the handler if the client leaves, or the gateway can wait no longer."""
-        operation, watcher = self.operation, None
+        watcher = None
         try:
             # A timeout with no deadline yet: asyncio's way to cancel a block, not the whole task.
             async with asyncio.timeout(None) as scope:

@@ -17,6 +17,8 @@ from tokenport.api.service import Service
 from tokenport.api.tracing import read_trace, trace_id
 from tokenport.errors import ApiError
 from tokenport.generation.catalog import Target
+from tokenport.routing.demand import Placement
+from tokenport.routing.desired import Lora
 from tokenport.routing.lease import Lease
 from tokenport.routing.pool import Pool
 from tokenport_adapters.protocol import Job, Task, trace_headers
@@ -44,6 +46,7 @@ class Exchange:
         self.allowed_models: list[str] | None = None
         self._allowance: Allowance | None = None
         self._pool: Pool | None = None
+        self._loras: list[Lora] = []
         self._send = send
         self._large = self._streaming = self._released = False
 
@@ -78,7 +81,13 @@ class Exchange:
         target.check_loaded()
         self._pool = target.model.pool
         self._pool.users += 1
+        if target.lora:
+            self.hold_lora(target.lora)
         return target
+
+    def hold_lora(self, lora: Lora) -> None:
+        lora.users += 1
+        self._loras.append(lora)
 
     async def prepare(
         self, target: Target, work: Callable[[], T], sequences: int = 1, blocks: bool = False
@@ -87,10 +96,11 @@ class Exchange:
         slow = blocks or self._large or sequences > 16 or target.model.text.tokenizer.blocks
         return await _call(work, slow)
 
-    async def admit(self, target: Target, jobs: list[Job]) -> Lease:
-        lease = self.record.lease = Lease(
-            target.model.pool, jobs, target.label, self.record.arrived
-        )
+    async def admit(
+        self, target: Target, jobs: list[Job], version: str | int | None, session: str | None = None
+    ) -> Lease:
+        placement = Placement(target.label, None if version is None else str(version), session)
+        lease = self.record.lease = Lease(target.model.pool, jobs, placement, self.record.arrived)
         if self._allowance:
             await self._allowance.charge_prompt(lease.demand.prompt_tokens)
         if approximated := lease.demand.approximated:
@@ -106,6 +116,8 @@ class Exchange:
             lease.close()
         if self._pool:
             self._pool.users -= 1
+        for lora in self._loras:
+            lora.users -= 1
         if self._allowance:
             await self._allowance.settle(
                 lease.prompt_tokens + lease.generated_tokens if lease else 0
@@ -145,7 +157,7 @@ class Exchange:
             self.headers["www-authenticate"] = "Bearer"
         elif error.retry_after:
             self.headers["retry-after"] = str(error.retry_after)
-        elif error.status >= 429:
+        elif error.status >= 429 or error.status == 409:
             self.headers["x-should-retry"] = "false"
         await self.reply(content, error.status)
 

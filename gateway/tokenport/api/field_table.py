@@ -11,6 +11,7 @@ _LABELS = {
     "return_token_ids": "`return_token_ids`, `skip_special_tokens: false`",
     "structured_outputs": "`structured_outputs`, `response_format`, required or strict tools",
     "resume+grammar": "The same, under a grammar (`resume+grammar`)",
+    "lora": "A LoRA adapter (`model: name:lora`)",
     "embeddings": "`/v1/embeddings`",
     "pooling": "A model's `pooling`, where its own files say otherwise or nothing",
     "resume": "[Taking over a stream](routing.md#failover) (`resume`)",

@@ -24,9 +24,9 @@ async def logprobs(exchange: Exchange, request: LogprobsRequest) -> None:
     passages = await exchange.prepare(
         target, lambda: _passages(model, request), len(request.continuations or ())
     )
-    jobs = _jobs(model, request, passages)
+    jobs = _jobs(model, request, passages, target.lora_key)
     size = check_entries(jobs, model.limits)
-    lease = await exchange.admit(target, jobs)
+    lease = await exchange.admit(target, jobs, request.weight_version)
     results = await score(jobs, lease)
     speller = Speller(model.text.tokenizer.vocabulary, request.return_tokens_as_token_ids)
     pairs = enumerate(zip(passages, results, strict=True))
@@ -66,7 +66,7 @@ def _passages(model: Model, request: LogprobsRequest) -> list[Passage]:
     ]
 
 
-def _jobs(model: Model, request: LogprobsRequest, passages: list[Passage]) -> list[Job]:
+def _jobs(model: Model, request: LogprobsRequest, passages: list[Passage], lora: str) -> list[Job]:
     starts = request.start if isinstance(request.start, list) else [request.start] * len(passages)
     if len(starts) != len(passages):
         raise ApiError(f"start has {len(starts)} numbers for {len(passages)} results.", "start")
@@ -88,6 +88,7 @@ def _jobs(model: Model, request: LogprobsRequest, passages: list[Passage]) -> li
                 passage.ids,
                 0,
                 scoring=scoring,
+                lora=lora,
                 cache_salt=request.cache_salt,
                 priority=request.priority,
             )

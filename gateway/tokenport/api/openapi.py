@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
-from tokenport.api.endpoint import Operation
+from tokenport.api.endpoint import Operation, by_path
 from tokenport.api.exchange import Exchange
 from tokenport.api.replies import ErrorReply
 from tokenport.api.routes import OPERATIONS
@@ -55,8 +55,10 @@ def document() -> dict[str, Any]:
             "description": _DESCRIPTION,
         },
         "paths": {
-            operation.route: {operation.method.lower(): _describe(operation)}
-            for operation in OPERATIONS
+            path.replace(":path", ""): {
+                method.lower(): _describe(operation) for method, operation in methods.items()
+            }
+            for path, methods in by_path(OPERATIONS).items()
         },
         "components": {
             "schemas": dict(sorted({**bodies["$defs"], **replies}.items())),
@@ -70,6 +72,9 @@ def document() -> dict[str, Any]:
 def _describe(operation: Operation) -> dict[str, Any]:
     text = {"text/plain": {"schema": {"type": "string"}}}
     success: dict[str, Any] = text if operation.reply is str else _content(operation.reply)
+    if operation.may_list:
+        one = success["application/json"]["schema"]
+        success["application/json"]["schema"] = {"oneOf": [one, {"type": "array", "items": one}]}
     description: dict[str, Any] = {
         "operationId": operation.handler.__name__,
         "summary": operation.handler.__doc__,

@@ -188,6 +188,7 @@ class ReplicaCard(Struct):
     in_flight: int
     precision: str | None
     weight_version: str | None
+    loras: list[str]
     capabilities: list[str]
 
 
@@ -196,7 +197,10 @@ class ModelCard(Struct, kw_only=True):
     object: Literal["model"] = "model"
     created: int
     owned_by: str = "tokenport"
+    parent: str | None
+    """For a LoRA adapter, its model."""
     task: Task
+    weight_version: str
     context_length: int | None
     defaults: dict[str, Any]
     replicas: list[ReplicaCard]
@@ -205,6 +209,35 @@ class ModelCard(Struct, kw_only=True):
 class ModelList(Struct, kw_only=True):
     object: Literal["list"] = "list"
     data: list[ModelCard]
+
+
+class LoraReplica(Struct):
+    name: str
+    result: Literal["updated", "unchanged", "pending", "failed"]
+    reason: str | None
+
+
+class UpdatedReplica(LoraReplica):
+    weight_version: str | None
+    seconds: float
+
+
+class WeightUpdate(Struct):
+    model: str
+    weight_version: str
+    replicas: list[UpdatedReplica]
+
+
+class LoraUpdate(Struct):
+    model: str
+    lora: str
+    replicas: list[LoraReplica]
+
+
+class LoraDeleted(Struct):
+    model: str
+    lora: str
+    deleted: bool = True
 
 
 class Health(Struct):

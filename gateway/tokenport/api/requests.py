@@ -9,15 +9,19 @@ from tokenport.api.structured import StructureFields
 from tokenport.api.tools import ToolFields
 from tokenport.generation.dialogue import Ending
 from tokenport.generation.prepare import Wanted
-from tokenport.sampling import Count, GenerationFields, Priority, SchedulingFields, TokenIds
+from tokenport.sampling import (
+    Count,
+    GenerationFields,
+    Priority,
+    SchedulingFields,
+    TokenIds,
+    WeightVersion,
+)
 from tokenport.validation import Fields, refusal
 
-_Some = Field(min_length=1, fail_fast=True)
+Some = Field(min_length=1, fail_fast=True)
 Prompts = (
-    str
-    | Annotated[TokenIds, _Some]
-    | Annotated[list[str], _Some]
-    | Annotated[list[TokenIds], _Some]
+    str | Annotated[TokenIds, Some] | Annotated[list[str], Some] | Annotated[list[TokenIds], Some]
 )
 Tools = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 Ignored = Annotated[Any, Field(description="Accepted, and without effect on the answer.")]
@@ -37,7 +41,12 @@ _HARMLESS: dict[str, list[Any]] = {
 
 class ModelRequest(Fields):
     model: str | None = None
-    """A model's name, or `name@replica` or `name@tag`. Default: the config's first."""
+    """A name, perhaps with `:lora`, and then `@replica` or `@tag`. Default: the config's first."""
+
+
+class EngineRequest(ModelRequest):
+    weight_version: WeightVersion | None = None
+    """Keeps it to replicas with this version of the weights; 409 if none has it."""
 
 
 class StreamOptions(Fields):
@@ -47,7 +56,7 @@ class StreamOptions(Fields):
     include_obfuscation: Ignored = None
 
 
-class GenerationRequest(ModelRequest, GenerationFields, StructureFields):
+class GenerationRequest(EngineRequest, GenerationFields, StructureFields):
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     prompt_logprobs: Count | None = None
@@ -65,11 +74,6 @@ class GenerationRequest(ModelRequest, GenerationFields, StructureFields):
     prompt_cache_key: Ignored = None
     prompt_cache_retention: Ignored = None
     prompt_cache_options: Ignored = None
-
-    @property
-    def constrained_by(self) -> str | None:
-        """The field that puts the output under a grammar."""
-        return self.structure[0] if self.structure else None
 
     def wanted(self, logprobs: int | None, echo: bool = False, offsets: bool = False) -> Wanted:
         counts = (logprobs if echo else None, self.prompt_logprobs)
@@ -177,14 +181,14 @@ class PromptOrMessages(ModelRequest):
         return self
 
 
-class LogprobsRequest(PromptOrMessages, SchedulingFields):
+class LogprobsRequest(PromptOrMessages, EngineRequest, SchedulingFields):
     prompt: Prompts | None = None
     """A string, token ids, or a list of either."""
-    messages: Messages | Annotated[list[Messages], _Some] | None = None
+    messages: Messages | Annotated[list[Messages], Some] | None = None
     """In place of prompt: one conversation, or a list of them."""
-    continuations: Annotated[list[str | TokenIds], _Some] | None = None
+    continuations: Annotated[list[str | TokenIds], Some] | None = None
     """Each follows the one prompt, or its own in a list of prompts."""
-    start: Count | Annotated[list[Count], _Some] | None = None
+    start: Count | Annotated[list[Count], Some] | None = None
     """The first position to score: one number, or one for each result."""
     top_logprobs: Count = 0
     temperature: float = Field(1.0, ge=0)
@@ -213,7 +217,7 @@ class DetokenizeRequest(ModelRequest):
     tokens: TokenIds
 
 
-class EmbeddingRequest(ModelRequest):
+class EmbeddingRequest(EngineRequest):
     input: Prompts
     """A string or a list of them; token ids only if the model sets accept_token_ids."""
     encoding_format: Literal["float", "base64"] = "float"

@@ -1,13 +1,18 @@
 """Every route, with the examples that the OpenAPI file shows."""
 
-from tokenport.api import admin, replies, requests, status, tokens
+from tokenport.api import admin, replies, requests, status, tokens, updates
 from tokenport.api.chat import chat
 from tokenport.api.completions import complete
 from tokenport.api.embeddings import embeddings
 from tokenport.api.endpoint import Operation
 from tokenport.api.logprobs import logprobs
+from tokenport.api.native import generate as native
+from tokenport.api.native.reply import Aborted, Generated
+from tokenport.api.native.request import AbortRequest, GenerateRequest
 
-_REPLICA = "/admin/models/{name:path}/replicas/{replica:path}"
+_MODEL = "/admin/models/{name:path}"
+_REPLICA = _MODEL + "/replicas/{replica:path}"
+_LORA = _MODEL + "/loras/{lora}"
 _PROMPT = "The capital of France is"
 _QUESTION = {"role": "user", "content": "What is the capital of France?"}
 _ANSWER = {"role": "assistant", "content": "Paris."}
@@ -47,6 +52,23 @@ OPERATIONS = (
     ),
     Operation("/v1/embeddings", embeddings, replies.EmbeddedInputs, requests.EmbeddingRequest),
     Operation(
+        "/generate",
+        native.generate_tokens,
+        Generated,
+        GenerateRequest,
+        {
+            "text": {"text": _PROMPT, "sampling_params": {"max_new_tokens": 4, "temperature": 0}},
+            "scored": {
+                "input_ids": [[504, 3575], [504, 808]],
+                "sampling_params": {"max_new_tokens": 2},
+                "return_logprob": True,
+                "logprob_start_len": 0,
+            },
+        },
+        may_list=True,
+    ),
+    Operation("/abort_request", native.abort_request, Aborted, AbortRequest, unlimited=True),
+    Operation(
         "/tokenize",
         tokens.tokenize,
         replies.Tokenized,
@@ -68,4 +90,13 @@ OPERATIONS = (
     Operation("/admin/reload", admin.reload, replies.ModelList, access="admin"),
     Operation(f"{_REPLICA}/drain", admin.drain, replies.ReplicaCard, access="admin"),
     Operation(f"{_REPLICA}/resume", admin.resume, replies.ReplicaCard, access="admin"),
+    Operation(_LORA, updates.load_lora, replies.LoraUpdate, updates.SourcesRequest, access="admin"),
+    Operation(_LORA, updates.delete_lora, replies.LoraDeleted, access="admin", deletes=True),
+    Operation(
+        f"{_MODEL}/weights",
+        updates.update_weights,
+        replies.WeightUpdate,
+        updates.WeightsRequest,
+        access="admin",
+    ),
 )

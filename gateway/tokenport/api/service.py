@@ -10,6 +10,7 @@ from tokenport.access.limiter import Limiter
 from tokenport.config import Config
 from tokenport.config_file import ConfigFileError, load_config
 from tokenport.errors import ApiError
+from tokenport.generation.abort import Aborts
 from tokenport.generation.catalog import Catalog
 from tokenport.metrics import Metrics
 from tokenport.text.grammar.check import GrammarChecker
@@ -24,6 +25,7 @@ class Service:
         self.config, self._file, self._exposed = config, file, exposed
         self.metrics, self.limiter, self.keyring = Metrics(), Limiter(), Keyring(config)
         self.grammars = GrammarChecker()
+        self.aborts = Aborts()
         self.catalog = Catalog(config, self.metrics)
         self.stopping = False
         """It is no longer ready, but may still take requests."""

@@ -8,6 +8,7 @@ from tokenport.api import replies
 from tokenport.api.exchange import Exchange
 from tokenport.errors import ApiError, shutting_down
 from tokenport.generation.catalog import Target
+from tokenport.generation.model import Model
 from tokenport.routing.replica import Replica
 
 _STARTED = int(time.time())
@@ -58,7 +59,13 @@ async def metrics(exchange: Exchange) -> None:
 def model_list(exchange: Exchange) -> replies.ModelList:
     models, allowed = exchange.service.catalog.models, exchange.allowed_models
     names = [name for name in models if allowed is None or name in allowed]
-    return replies.ModelList(data=[_card(Target(models[name])) for name in names])
+    targets = [Target(models[name]) for name in names]
+    targets += [
+        Target(models[name], lora=lora)
+        for name in names
+        for lora in models[name].pool.desired.loras.values()
+    ]
+    return replies.ModelList(data=list(map(_card, targets)))
 
 
 def _card(target: Target) -> replies.ModelCard:
@@ -66,24 +73,29 @@ def _card(target: Target) -> replies.ModelCard:
     return replies.ModelCard(
         id=target.name,
         created=_STARTED,
+        parent=model.name if target.lora else None,
         task=model.config.task,
+        weight_version=model.pool.weight_version,
         context_length=model.context_length if model.described else None,
         defaults=model.defaults.model_dump(exclude_unset=True),
-        replicas=[replica_card(each, model.loaded) for each in model.pool.labelled(target.label)],
+        replicas=[replica_card(each, model) for each in model.pool.labelled(target.label)],
     )
 
 
-def replica_card(replica: Replica, model_loaded: bool) -> replies.ReplicaCard:
+def replica_card(replica: Replica, model: Model) -> replies.ReplicaCard:
     status, info = replica.status, replica.engine.info
     return replies.ReplicaCard(
         name=replica.name,
         engine=replica.config.engine,
         tags=replica.config.tags,
         # It takes no request until the model's other replicas are loaded and checked too.
-        state=status.state if model_loaded else "loading",
+        state=status.state if model.loaded else "loading",
         reason=status.reason,
         in_flight=replica.in_flight,
         precision=info.precision if info else None,
-        weight_version=info.weight_version if info else None,
+        weight_version=replica.weight_version,
+        loras=[
+            name for name, lora in model.pool.desired.loras.items() if lora.key in replica.loras
+        ],
         capabilities=sorted(replica.engine.capabilities),
     )

@@ -79,6 +79,11 @@ class StructureFields(Fields):
             return "response_format", self.response_format
         return ("structured_outputs", self.structured_outputs) if self.structured_outputs else None
 
+    @property
+    def constrained_by(self) -> str | None:
+        """The field that puts the output under a grammar."""
+        return self.structure[0] if self.structure else None
+
     @model_validator(mode="after")
     def _one_structure(self) -> Self:
         if self.structured_outputs and self.structure and self.structure[0] == "response_format":

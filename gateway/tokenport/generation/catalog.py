@@ -9,20 +9,27 @@ from tokenport.errors import ApiError, shorten
 from tokenport.generation.model import Model
 from tokenport.metrics import Metrics
 from tokenport.routing import refusals
+from tokenport.routing.desired import Lora
 from tokenport_adapters.errors import LoadError
 from tokenport_adapters.protocol import Task
 
 
 @dataclass(frozen=True, slots=True)
 class Target:
-    """A model, and the name or tag of the replicas that a request is kept to."""
+    """A model, the name or tag of the replicas that a request is kept to, and its adapter."""
 
     model: Model
     label: str | None = None
+    lora: Lora | None = None
 
     @property
     def name(self) -> str:
-        return self.model.name if self.label is None else f"{self.model.name}@{self.label}"
+        name = f"{self.model.name}:{self.lora.name}" if self.lora else self.model.name
+        return name if self.label is None else f"{name}@{self.label}"
+
+    @property
+    def lora_key(self) -> str:
+        return self.lora.key if self.lora else ""
 
     def check_task(self, task: Task) -> None:
         if (own := self.model.config.task) != task:
@@ -49,7 +56,10 @@ class Catalog:
     @property
     def ready(self) -> bool:
         return all(
-            model.loaded and all(each.alive for each in model.pool.replicas if each.engine.local)
+            model.loaded
+            and all(
+                each.alive or each.updating for each in model.pool.replicas if each.engine.local
+            )
             for model in self.models.values()
         )
 
@@ -80,7 +90,7 @@ class Catalog:
 
     def find(self, name: str | None, allowed: Container[str] | None = None) -> Target:
         name = name or next(iter(self.models))
-        base, label = (name, None) if name in self.models else name.rpartition("@")[::2]
+        base, lora, label = self._split(name)
         if base not in self.models:
             known = [each for each in self.models if allowed is None or each in allowed]
             raise _not_found(f"Model '{shorten(name)}' is not served here", known)
@@ -90,13 +100,35 @@ class Catalog:
         if label is not None and label not in (labels := self.models[base].pool.labels()):
             problem = f"No replica of model '{base}' has the name or tag '{shorten(label)}'"
             raise _not_found(problem, labels)
-        return Target(self.models[base], label)
+        model = self.models[base]
+        # Until then it is not known to have the adapter, and the request is told to come back.
+        is_named = lora is not None and model.loaded
+        return Target(model, label, find_lora(model, lora or "", "model") if is_named else None)
+
+    def _split(self, name: str) -> tuple[str, str | None, str | None]:
+        """`model:lora@label`. A model's own name may hold either sign."""
+        head, at, tail = name.rpartition("@")
+        for rest, label in [(name, None), *([(head, tail)] if at else [])]:
+            if rest in self.models:
+                return rest, None, label
+            base, _, lora = rest.rpartition(":")
+            if base in self.models and "@" not in lora:
+                return base, lora, label
+        return name, None, None
 
     def _build(self, config: Config) -> dict[str, Model]:
         return {
             name: Model(name, each, config.limits, self._metrics, self.models.get(name))
             for name, each in config.models.items()
         }
+
+
+def find_lora(model: Model, name: str, param: str | None) -> Lora:
+    if (lora := (loras := model.pool.desired.loras).get(name)) is None:
+        problem = f"Model '{model.name}' has no adapter '{shorten(name)}'"
+        message = f"{problem}. It has: {', '.join(loras) or 'none'}."
+        raise ApiError(message, param, code="lora_not_found", status=404)
+    return lora
 
 
 def _not_found(problem: str, known: list[str]) -> ApiError:

@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from statistics import fmean
 
+from tokenport.generation.abort import ABORTED
 from tokenport.generation.merge import merge
 from tokenport.generation.model import Model
 from tokenport.generation.output import Delta, OutputReader
@@ -40,23 +41,26 @@ async def collect(model: Model, plan: Plan, lease: Lease) -> list[Delta]:
 async def _sequence(
     model: Model, plan: Plan, index: int, lease: Lease
 ) -> AsyncGenerator[Delta, None]:
-    run, vocabulary = (
-        Run(lease, plan.jobs[index], plan.wanted.stream),
-        model.text.tokenizer.vocabulary,
-    )
+    run = Run(lease, plan.jobs[index], plan.wanted.stream)
+    vocabulary = model.text.tokenizer.vocabulary
+    source = plan.aborts[index].guard(run.steps()) if plan.aborts else run.steps()
     reader = OutputReader(plan, index, vocabulary)
-    async with aclosing(run.steps()) as steps:
+    async with aclosing(source) as steps:
         async for step in steps:
             if step is START_OVER:
                 reader = OutputReader(plan, index, vocabulary)
             elif delta := reader.feed(step):
+                if step is ABORTED:
+                    delta.finish_reason, delta.stop_reason = "abort", None
+                    break
                 run.use(delta.count)
                 if delta.finish_reason:
                     break
                 yield delta
     # After the engine was let go, so that a slow client cannot keep it sampling past a stop string.
     assert delta
-    delta.replica = run.finish()
+    delta.cached = run.cached
+    delta.replica = run.where if step is ABORTED else run.finish()
     yield delta
 
 

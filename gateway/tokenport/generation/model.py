@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tokenport.config import Limits, ModelConfig, ReplicaConfig, is_inline_template
 from tokenport.errors import ApiError
+from tokenport.generation.configured_loras import ConfiguredLoras
 from tokenport.generation.fit import check_replica, settle_defaults
 from tokenport.media.placing import ImagePlacer
 from tokenport.metrics import Metrics
@@ -15,6 +16,8 @@ from tokenport.routing.discovery import DiscoveredMember
 from tokenport.routing.member import Member, replica_spec
 from tokenport.routing.pool import Pool
 from tokenport.routing.quarantine import Quarantine
+from tokenport.routing.replica import Replica
+from tokenport.routing.upkeep import Upkeep
 from tokenport.text.codec import TextCodec
 from tokenport.text.load import ModelText, load_text
 from tokenport_adapters.errors import LoadError
@@ -42,12 +45,14 @@ class Model:
         self._earlier = (
             earlier if earlier and _weights(earlier.config) == _weights(config) else None
         )
+        earlier = self._earlier
+        self.pool: Pool = earlier.pool if earlier else Pool(name, limits, metrics)
+        self.upkeep: Upkeep = earlier.upkeep if earlier else Upkeep(self.pool)
         self._members: list[Member] = [self._member(each, metrics) for each in config.replicas]
-        self.pool: Pool = (
-            self._earlier.pool if self._earlier else Pool(name, self._members, limits, metrics)
-        )
-        self._last_infos: list[EngineInfo] = self._earlier._infos() if self._earlier else []
-        self.images: ImagePlacer = self._earlier.images if self._earlier else ImagePlacer(config)
+        self.pool.members = self.pool.members or self._members
+        self._loras: ConfiguredLoras = ConfiguredLoras(config, earlier._loras if earlier else None)
+        self._last_infos: list[EngineInfo] = earlier._infos() if earlier else []
+        self.images: ImagePlacer = earlier.images if earlier else ImagePlacer(config)
         self._text_source: str = config.tokenizer or config.source
         self._text_settings: object = _text_settings(config)
 
@@ -88,6 +93,9 @@ class Model:
         for member in local:
             check_replica(member.replicas[0], self.text, self.config.context_length)
         self.defaults = settle_defaults(self.config, self.text)
+        await self._loras.load(self.upkeep, self._replicas())
+        if not self._earlier:
+            self._loras.apply(self.pool.desired)
         self.loaded = True
 
     def take_over(self) -> None:
@@ -96,6 +104,7 @@ class Model:
             member.configure(config)
         self.pool.members, self.pool.limits = self._members, self.limits
         self.pool.quarantine = Quarantine()
+        self._loras.apply(self.pool.desired)
         self._earlier = None
 
     async def retire(self, successor: "Model | None") -> None:
@@ -108,8 +117,11 @@ class Model:
         await self.close(sparing=successor)
 
     async def close(self, sparing: "Model | None" = None) -> None:
+        self._loras.let_go()
+        if is_last := not (sparing and sparing.pool is self.pool):
+            await self.upkeep.close()
         await asyncio.gather(*(member.close() for member in self._own_members(sparing)))
-        if hasattr(self, "text") and not (sparing and sparing.pool is self.pool):
+        if is_last and hasattr(self, "text"):
             self.text.tokenizer.close()
             self.images.close()
 
@@ -118,14 +130,18 @@ class Model:
         for member in self._earlier._members if self._earlier else ():
             if member.can_become(config, spec):
                 return member
-        return (DiscoveredMember if config.discover else Member)(config, spec, metrics)
+        kind = DiscoveredMember if config.discover else Member
+        return kind(config, spec, metrics, self.pool.desired)
+
+    def _replicas(self) -> list[Replica]:
+        return [replica for member in self._members for replica in member.replicas]
 
     def _own_members(self, other: "Model | None") -> list[Member]:
         return [member for member in self._members if not other or member not in other._members]
 
     def _infos(self) -> list[EngineInfo]:
         """The last that were known, while discovery finds no replica."""
-        engines = [replica.engine for member in self._members for replica in member.replicas]
+        engines = [replica.engine for replica in self._replicas()]
         self._last_infos = [each.info for each in engines if each.info] or self._last_infos
         return self._last_infos
 

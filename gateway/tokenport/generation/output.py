@@ -29,10 +29,12 @@ class Delta(Struct):
     first: bool = False
     prompt_scores: list[Logprob] = []
     """Whole, in the first delta: one for each prompt token but the first."""
-    finish_reason: FinishReason | Literal["tool_calls"] | None = None
+    finish_reason: FinishReason | Literal["tool_calls", "abort"] | None = None
     stop_reason: str | int | None = None
     replica: str = ""
     """In the last delta: where the sequence ended."""
+    cached: int | None = None
+    """In the last delta: the prompt tokens that came from a cache, if the engine says."""
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text
@@ -44,7 +46,7 @@ class Delta(Struct):
         self.logprobs += later.logprobs
         self.offsets += later.offsets
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
-        self.replica = later.replica
+        self.replica, self.cached = later.replica, later.cached
 
 
 class OutputReader:

@@ -9,6 +9,7 @@ from hashlib import blake2b
 from msgspec.structs import replace
 
 from tokenport.errors import ApiError
+from tokenport.generation.abort import Abort
 from tokenport.generation.limits import check_entries
 from tokenport.generation.model import Model
 from tokenport.generation.prompts import Prompt, check_fits, too_long
@@ -27,12 +28,15 @@ class Wanted:
 
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    score_from: int = 1
     prompt_text: bool = False
     echo: bool = False
     ranks: bool = False
     ids: bool = False
     stream: bool = False
+    abortable: bool = False
     grammar: Grammar | None = None
+    lora: str = ""
     shape: ReplyShape | None = None
     """For a chat reply that may hold reasoning or tool calls."""
 
@@ -44,6 +48,8 @@ class Plan:
     """For each prompt in turn, `fields.candidates` of them."""
     fields: GenerationFields
     wanted: Wanted
+    aborts: list[Abort] | None = None
+    """One for each job."""
 
     def prompt_of(self, job_index: int) -> Prompt:
         return self.prompts[job_index // self.fields.candidates]
@@ -65,7 +71,9 @@ def prepare(
         max_tokens = _max_tokens(model, prompt, request.max_tokens, max(default, fields.min_tokens))
         _check_min_tokens(request, max_tokens)
         fitted.append(_with_text(model, prompt) if wanted.prompt_text else prompt)
-        at_once = max_tokens <= _SHORT_OUTPUT and not (wanted.stream or fields.stop)
+        at_once = max_tokens <= _SHORT_OUTPUT and not (
+            wanted.stream or wanted.abortable or fields.stop
+        )
         job = replace(template, prompt=prompt.ids, media=prompt.media)
         job = replace(job, max_tokens=max_tokens, at_once=at_once)
         jobs += [
@@ -90,6 +98,7 @@ def _job_template(model: Model, fields: GenerationFields, wanted: Wanted, ranked
         max_tokens=0,
         sampling=sampling,
         grammar=wanted.grammar,
+        lora=wanted.lora,
         seeded=fields.seed is not None and sampling.temperature > 0,
         eos_ids=model.text.eos_ids,
         stop_token_ids=tuple(fields.stop_token_ids),
@@ -100,7 +109,7 @@ def _job_template(model: Model, fields: GenerationFields, wanted: Wanted, ranked
         else _plainest_mode(fields.logprobs_mode, sampling, wanted.grammar),
         scoring=None
         if wanted.prompt_logprobs is None
-        else Scoring(top=wanted.prompt_logprobs, ranks=wanted.ranks),
+        else Scoring(wanted.score_from, wanted.prompt_logprobs, ranks=wanted.ranks),
         cache_salt=fields.cache_salt,
         priority=fields.priority,
         # A server that gives only text has already left the control tokens out of it.

@@ -23,13 +23,17 @@ class ImagePlacer:
         self._helper = Helper("tokenport_adapters.image_tokens", _SECONDS)
         self._tokens_for = lru_cache(maxsize=256)(self._ask)
 
-    def place(self, ids: list[int], pictures: list[Picture]) -> tuple[list[int], tuple[Media, ...]]:
+    def place(
+        self, ids: list[int], pictures: list[Picture], param: str
+    ) -> tuple[list[int], tuple[Media, ...]]:
         expansions = list(map(self._expansion, pictures))
         placeholder = expansions[0][0]
         places = [at for at, token in enumerate(ids) if token == placeholder]
         if len(places) != len(pictures):
-            message = f"The chat template wrote {len(places)} places for {len(pictures)} images."
-            raise ApiError(message, "messages", code="chat_template_error")
+            problem = f"{len(places)} placeholders (token id {placeholder})"
+            message = f"The prompt made of {param} has {problem} for {len(pictures)} images."
+            code = "chat_template_error" if param == "messages" else "invalid_value"
+            raise ApiError(message, param, code=code)
         prompt, media = ids[: places[0]], []
         ends = [*places[1:], len(ids)]
         for picture, (_, tokens), at, end in zip(pictures, expansions, places, ends, strict=True):

@@ -32,7 +32,8 @@ class Attempt:
         """Takes over a seat on the replica, so `steps` must be run."""
         self._pool, self._replica, self._job = pool, replica, job
         self._on_start, self._can_move = on_start, can_move
-        self._seated, self._running, self._cache_counted = True, False, False
+        self.cached: int | None = None
+        self._seated, self._running = True, False
         self._deadline: str | None = "first_token_timeout"
         self._heard = monotonic()
         self._listener: asyncio.Task[object] | None = None
@@ -76,10 +77,10 @@ class Attempt:
         if step.scores or step.next:
             self._scores += step.scores
             self._next = step.next or self._next
-        if step.cached is not None and not self._cache_counted:
-            self._cache_counted, meters = True, self._replica.meters
+        if step.cached is not None and self.cached is None:
+            self.cached, meters = max(step.cached, 0), self._replica.meters
             meters.cache_queries.inc(len(self._job.prompt) + len(self._job.output))
-            meters.cache_hits.inc(max(step.cached, 0))
+            meters.cache_hits.inc(self.cached)
 
     def _with_scores(self, step: Step) -> Step:
         """They were held back, so that no prompt is scored half by one replica, half by another."""

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from tokenport.config import ReplicaConfig
 from tokenport.metrics import Metrics
+from tokenport.routing.desired import Desired
 from tokenport.routing.member import Member
 from tokenport.routing.replica import Replica
 from tokenport_adapters.errors import LoadError
@@ -22,10 +23,12 @@ _LOOKUP_SECONDS = 2.0
 
 
 class DiscoveredMember(Member):
-    def __init__(self, config: ReplicaConfig, spec: ReplicaSpec, metrics: Metrics) -> None:
-        super().__init__(config, spec, metrics)
+    def __init__(
+        self, config: ReplicaConfig, spec: ReplicaSpec, metrics: Metrics, desired: Desired
+    ) -> None:
+        super().__init__(config, spec, metrics, desired)
         self.replicas = []
-        self._metrics = metrics
+        self._metrics, self._desired = metrics, desired
         self._found: dict[str, Replica] = {}
         self._changes: dict[asyncio.Task[None], Replica] = {}
         self._follower: asyncio.Task[None] | None = None
@@ -63,7 +66,9 @@ class DiscoveredMember(Member):
         for address in sorted(addresses - self._found.keys()):
             name = f"{self.config.name}-{address.replace(':', '-')}"
             spec = replace(self.spec, name=name, address=address)
-            replica = self._found[address] = Replica(self.config, spec, self._metrics)
+            replica = self._found[address] = Replica(
+                self.config, spec, self._metrics, self._desired
+            )
             self._change(replica, replica.start(codec))
         for address in self._found.keys() - addresses:
             replica = self._found.pop(address)

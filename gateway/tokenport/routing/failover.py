@@ -40,7 +40,17 @@ class Run:
         self._failures: list[Failure] = []
         """Those since its last token."""
         self._started = False
+        self._first: Attempt | None = None
         self._first_at = self._last_at = 0.0
+
+    @property
+    def where(self) -> str:
+        """Its replica's name, if it has been on one."""
+        return self.replica.name if self._first else ""
+
+    @property
+    def cached(self) -> int | None:
+        return self._first.cached if self._first else None
 
     async def steps(self) -> AsyncGenerator[Step, None]:
         """As one engine would give them, with the prompt's scores whole in the first."""
@@ -49,6 +59,7 @@ class Run:
             self._count_move()
             self.replica, info, before = replica, replica.engine.info, self._count
             attempt = Attempt(lease.pool, replica, self._rest(), self._note_start, self._can_move)
+            self._first = self._first or attempt
             try:
                 async with aclosing(attempt.steps()) as steps:
                     async for step in steps:

@@ -6,8 +6,8 @@ from itertools import count
 from time import monotonic
 
 from tokenport.routing.affinity import block_hashes
-from tokenport.routing.demand import Demand
-from tokenport.routing.policy import choose
+from tokenport.routing.demand import Demand, Placement
+from tokenport.routing.policy import choose, home_of
 from tokenport.routing.pool import Pool
 from tokenport.routing.replica import Replica
 from tokenport.routing.waitlist import Rank
@@ -22,9 +22,11 @@ _serials = count()
 class Lease:
     """All sequences go to one replica while it lasts, so that their scores are comparable."""
 
-    def __init__(self, pool: Pool, jobs: Sequence[Job], label: str | None, arrived: float) -> None:
+    def __init__(
+        self, pool: Pool, jobs: Sequence[Job], placement: Placement, arrived: float
+    ) -> None:
         """Raises if the request cannot be admitted. If it is, it must be closed."""
-        self.pool, self.demand = pool, Demand(pool, jobs, label)
+        self.pool, self.demand = pool, Demand(pool, jobs, placement)
         pool.check_room(len(jobs), jobs[0].priority)
         self.arrived, self.admitted = arrived, monotonic()
         self.replica: Replica | None = None
@@ -57,13 +59,15 @@ class Lease:
             return [self.replica]
         able = list(filter(accepts, self.demand.candidates()))
         # A replica that may fail the request is still better than none.
-        return [replica for replica in able if replica.welcoming] or able
+        able = [replica for replica in able if replica.welcoming] or able
+        session = self.demand.placement.session
+        return [home_of(session, able)] if session and able else able
 
     async def seat(self, rank: Rank, accepts: Callable[[Replica], bool]) -> Replica | None:
         """Waits for a seat, which the caller must hand on. None if no replica can be had."""
         self._count_seatless(1)
         try:
-            while options := self.options(accepts):
+            while (options := self.options(accepts)) or self.demand.can_wait():
                 if free := [each for each in options if each.seated < each.capacity]:
                     replica = free[0] if free == [self.replica] else choose(free, self._hashes)
                     replica.seated += 1
@@ -102,9 +106,8 @@ class Lease:
                 current.in_flight -= self._seatless
             replica.in_flight += self._seatless
             self.replica = replica
+        self.demand.weight_version = replica.weight_version
         if replica is not current:
-            assert replica.engine.info
-            self.demand.weight_version = replica.engine.info.weight_version
             replica.breaker.trying()
             replica.prefixes.add(self._hashes)
         return replica

@@ -2,8 +2,11 @@
 
 import asyncio
 
+from msgspec.structs import replace
+
 from tokenport.config import ModelConfig, ReplicaConfig
 from tokenport.metrics import Metrics
+from tokenport.routing.desired import Desired
 from tokenport.routing.replica import Replica
 from tokenport_adapters.protocol import Codec
 from tokenport_adapters.registry import ReplicaSpec, Tls
@@ -24,19 +27,22 @@ def replica_spec(config: ReplicaConfig, model: ModelConfig, public_name: str) ->
         public_name=public_name,
         api_key=config.api_key,
         tls=Tls(**config.tls.model_dump()) if config.tls else Tls(),
+        with_loras=bool(model.loras),
     )
 
 
 class Member:
-    def __init__(self, config: ReplicaConfig, spec: ReplicaSpec, metrics: Metrics) -> None:
+    def __init__(
+        self, config: ReplicaConfig, spec: ReplicaSpec, metrics: Metrics, desired: Desired
+    ) -> None:
         self.config, self.spec = config, spec
         # Made even where it is never started, so that a missing extra is found at once.
-        self.replicas = [Replica(config, spec, metrics)]
+        self.replicas = [Replica(config, spec, metrics, desired)]
         self.local = self.replicas[0].engine.local
 
     def can_become(self, config: ReplicaConfig, spec: ReplicaSpec) -> bool:
         """Whether the settings differ only in how it is routed to, so that its engines can stay."""
-        ours = self.config
+        ours, spec = self.config, replace(spec, with_loras=self.spec.with_loras)
         return (config.engine, config.discover, spec) == (ours.engine, ours.discover, self.spec)
 
     def configure(self, config: ReplicaConfig) -> None:

@@ -1,5 +1,8 @@
 """Chooses among replicas that could all serve a request: by prefix, then by load and weight."""
 
+import math
+from hashlib import blake2b
+
 from tokenport.routing.replica import Replica
 
 # A replica keeps its prefix until its load is this far above the least.
@@ -21,6 +24,16 @@ def choose(replicas: list[Replica], hashes: list[int]) -> Replica:
     if follows_prefix:
         chosen.meters.affinity_hits.inc()
     return chosen
+
+
+def home_of(session: str, replicas: list[Replica]) -> Replica:
+    """Weighted rendezvous hashing: every gateway picks the same one, with nothing stored."""
+
+    def claim(replica: Replica) -> float:
+        digest = blake2b(f"{replica.name}@{session}".encode(), digest_size=6).digest()
+        return math.log((int.from_bytes(digest) + 0.5) / 2**48) / replica.config.weight
+
+    return max(replicas, key=claim)
 
 
 def _take_turns(replicas: list[Replica]) -> Replica:

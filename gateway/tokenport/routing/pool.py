@@ -3,6 +3,7 @@
 from tokenport.config import Limits
 from tokenport.errors import ApiError
 from tokenport.metrics import Metrics
+from tokenport.routing.desired import Desired
 from tokenport.routing.member import Member
 from tokenport.routing.quarantine import Quarantine
 from tokenport.routing.replica import Replica
@@ -12,8 +13,10 @@ from tokenport.routing.waitlist import Waitlist
 class Pool:
     """Outlasts a reload that keeps the model's weights, so that open requests see new replicas."""
 
-    def __init__(self, model: str, members: list[Member], limits: Limits, metrics: Metrics) -> None:
-        self.model, self.members, self.limits = model, members, limits
+    def __init__(self, model: str, limits: Limits, metrics: Metrics) -> None:
+        self.model, self.limits = model, limits
+        self.members: list[Member] = []
+        self.desired = Desired()
         self.waitlist = Waitlist(self._survey)
         self.quarantine = Quarantine()
         self.waiting = 0
@@ -25,6 +28,12 @@ class Pool:
     @property
     def replicas(self) -> list[Replica]:
         return [replica for member in self.members for replica in member.replicas]
+
+    @property
+    def weight_version(self) -> str:
+        """That of the replicas in service, or while they differ, of the last whole update."""
+        serving = {each.weight_version for each in self.replicas if each.alive and each.is_current}
+        return (serving.pop() if len(serving) == 1 else None) or self.desired.version
 
     def labels(self) -> list[str]:
         configs = [member.config for member in self.members]
@@ -57,6 +66,10 @@ class Pool:
 
     def _survey(self) -> object:
         return [
-            (replica, replica.config, replica.alive, replica.welcoming, replica.capacity)
-            for replica in self.replicas
+            (
+                (each, each.config, each.alive, each.welcoming, each.capacity),
+                (each.weight_version, each.is_current, each.is_catching_up),
+                (frozenset(each.loras), frozenset(each.lora_refusals)),
+            )
+            for each in self.replicas
         ]

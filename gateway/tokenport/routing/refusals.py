@@ -13,6 +13,7 @@ _SPELLINGS = {
     "embeddings": "Embedding",
     "pooling": "A pooling that the model's own files do not name",
     "prompt": "This prompt",
+    "lora": "This LoRA adapter",
 }
 
 
@@ -25,6 +26,15 @@ def unavailable(model: str, replicas: list[Replica]) -> ApiError:
     why = states or "DNS lists none"
     message = f"No replica of model '{model}' can serve this request now: {why}."
     return ApiError(message, code="model_unavailable", status=503, retry_after=2)
+
+
+def no_such_version(model: str, version: str, replicas: list[Replica]) -> ApiError:
+    versions = {each.weight_version for each in replicas if each.is_current}
+    known = ", ".join(f"'{each}'" for each in sorted(filter(None, versions))) or "none for now"
+    message = (
+        f"No replica of model '{model}' serves weight_version '{version}'. They have: {known}."
+    )
+    return ApiError(message, "weight_version", code="weight_version_unavailable", status=409)
 
 
 def unsupported(model: str, refused: dict[Replica, dict[str, str]]) -> ApiError:

@@ -4,7 +4,8 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from tokenport_adapters.local.engine import LocalEngine
+from tokenport_adapters.local.engine import Library, LocalEngine
+from tokenport_adapters.local.llamacpp.inspection import inspect_adapter, inspect_model
 from tokenport_adapters.local.options import LocalOptions
 from tokenport_adapters.registry import Adapter, ReplicaSpec, require_extra
 from tokenport_adapters.remote import llama_server
@@ -44,7 +45,8 @@ class LlamaCppOptions(LocalOptions):
 def _create(spec: ReplicaSpec) -> LocalEngine:
     require_extra("llamacpp", "llama_cpp", "joblib")
     options = LlamaCppOptions.model_validate(spec.options)
-    return LocalEngine(f"{__package__}.load:load", spec, options)
+    library = Library(f"{__package__}.load:load", inspect_model, inspect_adapter)
+    return LocalEngine(library, spec, options)
 
 
 ADAPTER = Adapter(

@@ -30,11 +30,20 @@ _PASSED_AS_THEY_ARE = (
 
 def load(spec: ReplicaSpec) -> LlamaCppRunner:
     options = LlamaCppOptions.model_validate(spec.options)
+    if spec.is_update and "use_mmap" not in options.model_fields_set:
+        # Mapped weights would change with their file.
+        options = options.model_copy(update={"use_mmap": False})
     path = find_gguf(spec.source, options.filename, options.revision or spec.revision)
     model = _load_weights(path, options)
+    runner = _runner(model, path, options, spec)
+    runner.owns_model = True
+    return runner
+
+
+def _runner(model: Any, path: Path, options: LlamaCppOptions, spec: ReplicaSpec) -> LlamaCppRunner:
     if spec.task == "generate":
         _check_causal(model, path)
-    info = _describe(model, path, _context_length(model, options, spec))
+    info = describe(model, path, _context_length(model, options, spec))
     cache_tokens = options.cache_size(info.context_length)
     batch_tokens, kind = min(options.n_batch, cache_tokens), LlamaCppRunner
     if spec.task == "embed":
@@ -136,7 +145,7 @@ def _context_length(model: Any, options: LlamaCppOptions, spec: ReplicaSpec) -> 
     return options.n_ctx
 
 
-def _describe(model: Any, path: Path, context_length: int) -> EngineInfo:
+def describe(model: Any, path: Path, context_length: int) -> EngineInfo:
     vocab = llama_cpp.llama_model_get_vocab(model)
     size = llama_cpp.llama_vocab_n_tokens(vocab)
     samples = tuple(
@@ -150,7 +159,13 @@ def _describe(model: Any, path: Path, context_length: int) -> EngineInfo:
         _precision(model),
         sample_pieces=samples,
         vocabulary_file=str(path),
+        architecture=_architecture(model),
     )
+
+
+def _architecture(model: Any) -> str:
+    layers, width = llama_cpp.llama_model_n_layer(model), llama_cpp.llama_model_n_embd(model)
+    return f"{native.metadata(model, 'general.architecture')} of {layers} layers, {width} wide"
 
 
 def _precision(model: Any) -> str:

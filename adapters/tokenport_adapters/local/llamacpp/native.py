@@ -31,6 +31,7 @@ def recent_errors() -> str:
 def open_model(path: Path, params: Any) -> Any:
     if not path.is_file():
         raise LoadError(f"'{path}' does not exist")
+    _errors.clear()
     llama_cpp.llama_log_set(_log_callback, None)
     llama_cpp.llama_backend_init()
     model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)

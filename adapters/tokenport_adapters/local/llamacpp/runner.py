@@ -1,5 +1,6 @@
 """The forward pass through llama.cpp's batch interface. A slot is one of its sequence ids."""
 
+import sys
 from typing import Any
 
 import llama_cpp
@@ -7,11 +8,14 @@ import numpy as np
 
 from tokenport_adapters.local.arrays import Array
 from tokenport_adapters.local.llamacpp import native
-from tokenport_adapters.local.runner import Capacity, Feed
+from tokenport_adapters.local.llamacpp.loras import LlamaCppLoras
+from tokenport_adapters.local.runner import Capacity, Feed, Loras
 from tokenport_adapters.protocol import EngineInfo
 
 
 class LlamaCppRunner:
+    owns_model = False
+
     def __init__(
         self, model: Any, params: Any, info: EngineInfo, capacity: Capacity, on_node: Any = None
     ) -> None:
@@ -21,6 +25,8 @@ class LlamaCppRunner:
         # llama.cpp keeps only the callback's address, so this keeps the callback alive.
         self._params = params
         self._context = native.open_context(model, params)
+        self._model = model
+        self.loras: Loras = LlamaCppLoras(model, self._context)
         self._memory = llama_cpp.llama_get_memory(self._context)
         self._batch = llama_cpp.llama_batch_init(capacity.batch_tokens, 0, 1)
         self._window = llama_cpp.llama_model_n_swa(model)
@@ -59,6 +65,12 @@ class LlamaCppRunner:
     def close(self) -> None:
         llama_cpp.llama_batch_free(self._batch)
         llama_cpp.llama_free(self._context)
+
+    def __del__(self) -> None:
+        """As a worker drops its runner for one with newer weights."""
+        if self.owns_model and not sys.is_finalizing():
+            self.close()
+            llama_cpp.llama_model_free(self._model)
 
     def _outputs(self, rows: int) -> Array:
         """A view of llama.cpp's own buffer, whose rows follow the batch's order."""

@@ -2,11 +2,14 @@
 
 from typing import Any, Literal, Self
 
+from msgspec.structs import replace
 from pydantic import PositiveInt, model_validator
 
-from tokenport_adapters.local.engine import LocalEngine
+from tokenport_adapters.checkpoints import inspect_adapter, inspect_checkpoint
+from tokenport_adapters.local.engine import Library, LocalEngine
 from tokenport_adapters.local.options import LocalOptions
 from tokenport_adapters.registry import Adapter, ReplicaSpec, require_extra
+from tokenport_adapters.updates import Files
 
 
 class TransformersOptions(LocalOptions):
@@ -34,7 +37,18 @@ class TransformersOptions(LocalOptions):
 def _create(spec: ReplicaSpec) -> LocalEngine:
     require_extra("transformers", "torch", "transformers", "accelerate", "joblib")
     options = TransformersOptions.model_validate(spec.options)
-    return LocalEngine(f"{__package__}.load:load", spec, options)
+    original = replace(spec, revision=options.revision or spec.revision)
+    library = Library(
+        f"{__package__}.load:load",
+        lambda source, _: inspect_checkpoint(source, original),
+        _inspect_lora,
+    )
+    return LocalEngine(library, spec, options)
+
+
+def _inspect_lora(source: str) -> Files:
+    require_extra("transformers", "peft")
+    return inspect_adapter(source)
 
 
 ADAPTER = Adapter(_create, TransformersOptions, variants={"transformers": LocalEngine.capabilities})

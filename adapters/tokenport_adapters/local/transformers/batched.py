@@ -11,7 +11,7 @@ import numpy as np
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from tokenport_adapters.local.arrays import Array
-from tokenport_adapters.local.runner import Capacity, Feed
+from tokenport_adapters.local.runner import Capacity, Feed, Loras
 from tokenport_adapters.local.transformers.model import Model, for_sampler
 from tokenport_adapters.protocol import EngineInfo
 
@@ -38,6 +38,7 @@ class BatchedRunner:
     def __init__(self, model: Model, info: EngineInfo, capacity: Capacity) -> None:
         self.info, self.capacity = info, capacity
         self._model = model
+        self.loras: Loras = model.loras
         self._rows: dict[int, _Row] = {}
 
     @staticmethod

@@ -39,6 +39,9 @@ def load(spec: ReplicaSpec) -> Runner | Encoder:
         "revision": options.revision or spec.revision,
         "trust_remote_code": options.trust_remote_code,
     }
+    if spec.is_update and torch.accelerator.is_available():
+        # Or device_map would plan around the memory that the old weights had.
+        torch.accelerator.empty_cache()
     module = _load_weights(spec, options, origin)
     if spec.task == "embed":
         return _encoder(module, spec, options)
@@ -96,7 +99,16 @@ def _load_weights(spec: ReplicaSpec, options: TransformersOptions, origin: dict[
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
         # transformers would fill them with random numbers, and every answer would be wrong.
         raise LoadError(f"'{spec.source}' lacks {len(missing)} weights, such as {missing[0]}")
+    if spec.is_update:
+        _copy_out_of_files(module)
     return module.eval()
+
+
+def _copy_out_of_files(module: Any) -> None:
+    """On a CPU the weights can be views of their files, and would change with them."""
+    for parameter in module.parameters():
+        if parameter.device.type == "cpu" and type(parameter) is torch.nn.Parameter:
+            parameter.data = parameter.data.clone()
 
 
 def _load_arguments(options: TransformersOptions) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from tokenport_adapters.local.arrays import Array
+from tokenport_adapters.local.transformers.loras import PeftLoras
 from tokenport_adapters.local.transformers.vision import ImageReader
 from tokenport_adapters.protocol import Media
 
@@ -14,7 +15,7 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 class Model:
     def __init__(self, module: Any, read_images: ImageReader | None = None) -> None:
-        self._read_images = read_images
+        self._read_images, self.loras = read_images, PeftLoras(module)
         parameters = inspect.signature(module.forward).parameters
         self.takes_positions = "position_ids" in parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), None)

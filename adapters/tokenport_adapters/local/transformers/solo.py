@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tokenport_adapters.local.arrays import Array
-from tokenport_adapters.local.runner import Capacity, Feed
+from tokenport_adapters.local.runner import Capacity, Feed, Loras
 from tokenport_adapters.local.transformers.model import Model, for_sampler
 from tokenport_adapters.protocol import EngineInfo
 
@@ -24,6 +24,7 @@ class SoloRunner:
     def __init__(self, model: Model, info: EngineInfo, capacity: Capacity) -> None:
         self.info, self.capacity = info, capacity
         self._model = model
+        self.loras: Loras = model.loras
         self._histories: dict[int, _History] = {}
         self._extends_in_chunks = self._chunks_match_single_steps()
 

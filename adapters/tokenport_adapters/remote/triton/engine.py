@@ -1,13 +1,15 @@
 """One model on a Triton server."""
 
 import asyncio
+import re
 from collections.abc import AsyncGenerator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
-from tokenport_adapters.errors import EngineError, EngineUnavailable, LoadError
+from tokenport_adapters.errors import EngineError, EngineUnavailable, JobNotStarted, LoadError
 from tokenport_adapters.protocol import EngineInfo, Job, Step
 from tokenport_adapters.registry import ReplicaSpec, require_extra
 from tokenport_adapters.remote.engine import RemoteEngine
@@ -19,6 +21,7 @@ from tokenport_adapters.remote.triton.over_http import HttpTransport
 from tokenport_adapters.remote.triton.tensorrt import TensorRtEngine, TensorRtEnsemble
 from tokenport_adapters.remote.triton.transport import Transport
 from tokenport_adapters.remote.triton.vllm_backend import VllmBackend
+from tokenport_adapters.updates import Files, Unsuitable
 
 CONTRACTS: tuple[type[Contract], ...] = (
     TensorRtEngine,
@@ -27,6 +30,7 @@ CONTRACTS: tuple[type[Contract], ...] = (
     PlainExport,
     Embedder,
 )
+_IN_REPOSITORY = re.compile(r"(\w[\w.-]*)(/[1-9][0-9]*)?")
 _UNLOAD_SECONDS = 10
 _MAX_CONCURRENCY = 64
 
@@ -48,6 +52,8 @@ class TritonEngine(RemoteEngine):
         self._model = spec.model or spec.public_name
         self._transport = _connect(spec, self._model, str(self._options.version or ""))
         self._contract: Contract | None = None
+        self._weight_version: str | None = "0"
+        """None while an update that failed leaves it unknown what the model's name stands for."""
 
     async def close(self) -> None:
         await super().close()
@@ -66,6 +72,8 @@ class TritonEngine(RemoteEngine):
         raise EngineUnavailable(f"it has no model '{self._model}' that is ready{version}")
 
     async def attach(self) -> EngineInfo:
+        if (version := self._weight_version) is None:
+            raise LoadError("a weight update failed halfway; send it again")
         if not await self._transport.is_ready():
             await self._transport.control("load")
         parameters = {
@@ -85,7 +93,45 @@ class TritonEngine(RemoteEngine):
         await contract.probe()
         self._contract, self.capabilities = contract, contract.capabilities
         length, size = self.assumed_context_length(), contract.vocab_size
-        return EngineInfo(length, size, "unknown", max_concurrency=_MAX_CONCURRENCY)
+        return EngineInfo(length, size, "unknown", version, max_concurrency=_MAX_CONCURRENCY)
+
+    async def inspect_weights(self, source: str) -> Files:
+        if not (named := _IN_REPOSITORY.fullmatch(source)) or Path(source).exists():
+            raise Unsuitable(
+                "Triton loads only from its own repository; in sources, give it MODEL or "
+                "MODEL/VERSION from there"
+            )
+        if named[1] not in await self._repository():
+            raise LoadError(f"Triton's repository has no model '{named[1]}'")
+        return Files(source)
+
+    async def load_weights(self, files: Files, version: str) -> None:
+        await self._repository()
+        model, _, number = files.path.partition("/")
+        before = self._transport, self._model, self._options
+        old, new = self._transport, _connect(self.spec, model, number)
+        async with self.changing():
+            try:
+                # The first step fails, and harms nothing, if the server's models are fixed.
+                await _unload(old)
+                self._transport, self._model, self._weight_version = new, model, version
+                # So that it comes back with these weights after a restart.
+                changes = {"load": True, "version": int(number) if number else None}
+                self._options = self._options.model_copy(update=changes)
+                await self.check()
+            except BaseException:
+                if self._transport is new:
+                    self._transport, self._model, self._options = before
+                    self._weight_version = None
+                await new.close()
+                raise
+        await old.close()
+
+    async def _repository(self) -> list[str]:
+        try:
+            return await self._transport.repository()
+        except EngineUnavailable as error:
+            raise JobNotStarted(str(error)) from error
 
     def out_of_range(self, job: Job) -> dict[str, str]:
         return self._contract.out_of_range(job) if self._contract else {}
@@ -101,6 +147,17 @@ class TritonEngine(RemoteEngine):
     def score(self, job: Job) -> AsyncGenerator[Step, None]:
         assert self._contract
         return self._contract.score(job)
+
+
+async def _unload(transport: Transport) -> None:
+    try:
+        await transport.control("unload")
+    except EngineError as error:
+        message = "it would not unload the model; is --model-control-mode=explicit set?"
+        raise LoadError(message) from error
+    async with asyncio.timeout(_UNLOAD_SECONDS):
+        while await transport.is_ready():
+            await asyncio.sleep(0.1)
 
 
 def _connect(spec: ReplicaSpec, model: str, version: str) -> Transport:

@@ -58,6 +58,11 @@ class GrpcTransport:
                 (await get(self._model, self._version, self._headers, as_json=True))["config"]
             )
 
+    async def repository(self) -> list[str]:
+        with self._errors():
+            index = await self._client.get_model_repository_index(self._headers)
+        return [model.name for model in index.models]
+
     async def control(self, action: str) -> None:
         with self._errors():
             await getattr(self._client, f"{action}_model")(self._model, headers=self._headers)

@@ -23,6 +23,10 @@ class _Reply(Struct):
     outputs: list[_Output]
 
 
+class _Listed(Struct):
+    name: str
+
+
 class HttpTransport:
     def __init__(self, spec: ReplicaSpec, model: str, version: str) -> None:
         self._http = HttpClient(spec)
@@ -41,6 +45,10 @@ class HttpTransport:
 
     async def config(self) -> dict[str, Any]:
         return await self._http.call(f"{self._path}/config", dict[str, Any])
+
+    async def repository(self) -> list[str]:
+        index = await self._http.call("/v2/repository/index", list[_Listed], {})
+        return [model.name for model in index]
 
     async def control(self, action: str) -> None:
         async with self._http.open(f"{self._repository}/{action}", {}):

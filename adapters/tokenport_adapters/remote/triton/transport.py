@@ -26,6 +26,9 @@ class Transport(Protocol):
 
     async def config(self) -> dict[str, Any]: ...
 
+    async def repository(self) -> list[str]:
+        """The names of all the models that the server has or could load."""
+
     async def control(self, action: str) -> None:
         """`load` or `unload`."""
 

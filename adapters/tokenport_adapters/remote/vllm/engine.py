@@ -23,13 +23,16 @@ from tokenport_adapters.remote import vocabulary
 from tokenport_adapters.remote.engine import RemoteEngine
 from tokenport_adapters.remote.http import HttpClient
 from tokenport_adapters.remote.vllm import grammars, media, sampling, wire
+from tokenport_adapters.remote.vllm.loras import Loras
+from tokenport_adapters.remote.vllm.versions import Versions
+from tokenport_adapters.updates import Files
 
 log = logging.getLogger(__name__)
 
 _ALWAYS = (
     sampling.SAMPLING_CAPABILITIES
     | sampling.ID_CAPABILITIES
-    | {"cache_salt", "resume", "structured_outputs", "image_url", "embeddings"}
+    | {"cache_salt", "resume", "structured_outputs", "image_url", "embeddings", "lora"}
 )
 _PATH = "/v1/completions"
 
@@ -46,15 +49,24 @@ class VllmEngine(RemoteEngine):
         self._max_logprobs, self._precision = max_logprobs, precision
         self._mode: sampling.ServerMode = "raw"
         self._model = ""
+        self.versions, self._loras = Versions(self._http), Loras(self._http)
 
     async def close(self) -> None:
         await super().close()
         await self._http.close()
 
-    async def identify(self) -> wire.Card:
+    async def identify(self) -> object:
         async with self._http.open("/health", None) as response:
             await response.read()
-        cards = (await self._http.call("/v1/models", wire.Cards)).data
+        cards = await self._cards()
+        if self.status.state != "ready":
+            await self.versions.find_out()
+        return self._choose(cards), await self.versions.read(), self._loras.losses(cards)
+
+    async def _cards(self) -> list[wire.Card]:
+        return (await self._http.call("/v1/models", wire.Cards)).data
+
+    def _choose(self, cards: list[wire.Card]) -> wire.Card:
         bases = [card for card in cards if not card.parent]
         if not self.spec.model and len(bases) == 1:
             return bases[0]
@@ -65,7 +77,7 @@ class VllmEngine(RemoteEngine):
         raise LoadError(f"it has no model '{names[0]}'; set model to its name there")
 
     async def attach(self) -> EngineInfo:
-        card = await self.identify()
+        card, version = self._choose(await self._cards()), await self.versions.read()
         self._model = card.id
         await vocabulary.check_pieces(self._detokenize, self.codec)
         if self.spec.task == "embed":
@@ -74,7 +86,32 @@ class VllmEngine(RemoteEngine):
         else:
             self.capabilities = await self._probe_generation()
         context_length = card.max_model_len or self.assumed_context_length()
-        return EngineInfo(context_length, self.codec.vocab_size, self._precision)
+        return EngineInfo(context_length, self.codec.vocab_size, self._precision, version)
+
+    def generate(self, job: Job) -> AsyncGenerator[Step, None]:
+        assert self.info
+        steps = super().generate(job)
+        if not self.versions.are_kept:
+            return steps
+        return self.versions.confirmed(steps, self.info.weight_version, self._doubted.set)
+
+    async def inspect_weights(self, source: str) -> Files:
+        return await self.versions.inspect(source, self.spec, is_known=self.status.state == "ready")
+
+    async def load_weights(self, files: Files, version: str) -> None:
+        await self.versions.check_reloads()
+        async with self.changing():
+            await self.versions.reload(files, version)
+            await self.check()
+
+    async def inspect_lora(self, source: str) -> Files:
+        return await self._loras.inspect(source)
+
+    async def add_lora(self, key: str, files: Files) -> None:
+        await self._loras.add(key, files, await self._cards())
+
+    async def remove_lora(self, key: str) -> None:
+        await self._loras.remove(key)
 
     async def embed(self, job: Job) -> Step:
         body = {"model": self._model, "input": job.prompt, "encoding_format": "base64"}
@@ -118,7 +155,11 @@ class VllmEngine(RemoteEngine):
                 yield Step(tuple(ids), step.scores)
 
     def _sample(self, job: Job) -> AsyncGenerator[Step, None]:
-        return media.sample(self._http, self._model, job) if job.media else self._sample_text(job)
+        return (
+            media.sample(self._http, job.lora or self._model, job)
+            if job.media
+            else self._sample_text(job)
+        )
 
     async def _sample_text(self, job: Job) -> AsyncGenerator[Step, None]:
         if job.at_once:
@@ -149,9 +190,8 @@ class VllmEngine(RemoteEngine):
         assert scoring
         # It must sample a token, and that token's alternatives are the likeliest next ones.
         greedy = Sampling(temperature=0)
-        one = Job(
-            prompt, 1, sampling=greedy, logprobs=scoring.next or None, cache_salt=job.cache_salt
-        )
+        one = Job(prompt, 1, sampling=greedy, lora=job.lora, cache_salt=job.cache_salt)
+        one = replace(one, logprobs=scoring.next or None)
         scored = prompt[scoring.start :]
         reply = await self._complete(one, prompt_logprobs=scoring.top if scored else None)
         choice = reply.only_choice
@@ -169,7 +209,7 @@ class VllmEngine(RemoteEngine):
 
     def _body(self, job: Job, **more: Any) -> dict[str, Any]:
         body = {
-            "model": self._model,
+            "model": job.lora or self._model,
             "prompt": [*job.prompt, *job.output],
             **sampling.parameters(job),
         }

@@ -12,11 +12,13 @@ from typing import Any, Self
 from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
 
+from tokenport_adapters.checkpoints import inspect_checkpoint
 from tokenport_adapters.errors import EngineError, LoadError
 from tokenport_adapters.protocol import Codec, Status
 from tokenport_adapters.registry import ReplicaSpec, require_extra
 from tokenport_adapters.remote.keeper import KeptProcess
 from tokenport_adapters.remote.vllm.engine import VllmEngine
+from tokenport_adapters.updates import Files
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +49,10 @@ def command_line(spec: ReplicaSpec, options: OwnedVllmOptions, port: int) -> lis
     words = shlex.split(command) if isinstance(command, str) else command
     flags: dict[str, Any] = {"revision": spec.revision, "max_model_len": spec.context_length}
     flags |= {"runner": "pooling"} if spec.task == "embed" else {}
+    flags |= {"enable_lora": spec.with_loras or None}
     flags |= {"mm_processor_kwargs": dict(spec.processor_options) or None}
     flags |= {name.replace("-", "_"): value for name, value in (options.model_extra or {}).items()}
+    flags |= {"revision": None} if spec.is_update else {}
     flags |= {"max_logprobs": options.max_logprobs, "host": "127.0.0.1", "port": port}
     # `vllm serve` takes the model as an argument, and the module takes it as a flag.
     model = [spec.source] if words[-1] == "serve" else ["--model", spec.source]
@@ -86,8 +90,11 @@ class OwnedVllmEngine(VllmEngine):
         attached = replace(spec, url=f"http://127.0.0.1:{port}", api_key=key)
         super().__init__(attached, options.max_logprobs, precision)
         self.status = Status("loading")
-        self._command = command_line(spec, options, port)
+        self._options, self._port = options, port
+        self._weights = spec, Files.at(spec.source)
         self._environment = {**options.env, "VLLM_API_KEY": key}
+        if "--enable-lora" in command_line(spec, options, port):
+            self._environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         self._process: KeptProcess | None = None
         self._supervisor: asyncio.Task[None] | None = None
 
@@ -97,12 +104,12 @@ class OwnedVllmEngine(VllmEngine):
                 f"'{self.spec.source}' has no tokenizer. Set tokenizer to where one is."
             )
         self.codec = codec
-        process = await self._launch()
+        await self._launch()
         try:
             await self.check()
         except EngineError as error:
             raise LoadError(str(error)) from error
-        self._supervisor = asyncio.create_task(self._supervise(process))
+        self._supervisor = asyncio.create_task(self._supervise())
         await super().start(codec)
 
     async def close(self) -> None:
@@ -112,27 +119,57 @@ class OwnedVllmEngine(VllmEngine):
         if self._process:
             await self._process.stop()
 
-    async def _launch(self) -> KeptProcess:
-        process = self._process = KeptProcess(self._command, self._environment)
+    async def inspect_weights(self, source: str) -> Files:
+        return await asyncio.to_thread(inspect_checkpoint, source, self.spec)
+
+    async def load_weights(self, files: Files, version: str) -> None:
+        """By a restart, which unlike vLLM's own reload leaves nothing of the old weights."""
+        assert self._supervisor and self._process
+        before = self._weights, self.versions.unlabelled
+        # A trainer's folder may have no tokenizer, or one that this vLLM cannot read.
+        tokenizer = {"tokenizer": self.spec.source, "tokenizer_revision": self.spec.revision}
+        self._options = OwnedVllmOptions(**tokenizer | self._options.model_dump())
+        async with self.changing():
+            self._supervisor.cancel()
+            try:
+                await self._process.stop()
+                self._weights = replace(self.spec, source=files.path, is_update=True), files
+                self.versions.unlabelled = version
+                await self._launch()
+                await self.check()
+            except BaseException:
+                self._weights, self.versions.unlabelled = before
+                await self._process.stop()
+                raise
+            finally:
+                self._supervisor = asyncio.create_task(self._supervise())
+
+    async def _launch(self) -> None:
+        spec, files = self._weights
+        files.check_unchanged()
+        command = command_line(spec, self._options, self._port)
+        process = self._process = KeptProcess(command, self._environment)
         while process.running:
             try:
                 await self.identify()
             except EngineError:
                 await asyncio.sleep(0.5)
             else:
-                return process
+                return
         await process.stop()
         raise LoadError("vLLM ended as it started; its output above has the cause")
 
-    async def _supervise(self, process: KeptProcess) -> None:
+    async def _supervise(self) -> None:
         pause = 1.0
-        while True:
+        while process := self._process:
             while process.running:
                 await asyncio.sleep(0.5)
             log.error("%s: vLLM ended; restarting it in %g s", self.spec.name, pause)
             await process.stop()
             await asyncio.sleep(pause)
             try:
-                process, pause = await self._launch(), 1.0
-            except LoadError:
+                await self._launch()
+                pause = 1.0
+            except LoadError as error:
+                log.error("%s: %s", self.spec.name, error)
                 pause = min(2 * pause, _LONGEST_PAUSE)

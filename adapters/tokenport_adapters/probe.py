@@ -1,0 +1,21 @@
+"""Tries weights that have just been loaded, since a load can succeed and still leave nonsense."""
+
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+
+from tokenport_adapters.errors import EngineError, LoadError
+from tokenport_adapters.protocol import Job, Pooling, Sampling, Step, Task
+
+
+async def probe(
+    generate: Callable[[Job], AsyncGenerator[Step, None]], task: Task, lora: str = ""
+) -> None:
+    job = Job([0, 1, 2], 2, sampling=Sampling(temperature=0), lora=lora)
+    if task == "embed":
+        job = Job(job.prompt, 0, pooling=Pooling("mean", is_own=True))
+    try:
+        async with aclosing(generate(job)) as steps:
+            async for _ in steps:
+                pass
+    except EngineError as error:
+        raise LoadError(f"it failed a trial request: {error}") from error

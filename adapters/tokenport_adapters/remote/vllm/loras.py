@@ -1,0 +1,54 @@
+"""LoRA adapters on a vLLM server, each of which it serves as a model named by its key."""
+
+import asyncio
+from pathlib import Path
+
+from tokenport_adapters.checkpoints import inspect_adapter
+from tokenport_adapters.errors import LoadError
+from tokenport_adapters.remote.http import HttpClient, StatusError
+from tokenport_adapters.remote.vllm.wire import Card
+from tokenport_adapters.updates import Files, Unsuitable
+
+
+class Loras:
+    def __init__(self, http: HttpClient) -> None:
+        self._http = http
+        self._added: set[str] = set()
+        self._losses = 0
+
+    def losses(self, cards: list[Card]) -> int:
+        """How often adapters have gone missing, as after a restart that no health check saw."""
+        if lost := self._added - {card.id for card in cards}:
+            self._added -= lost
+            self._losses += 1
+        return self._losses
+
+    async def inspect(self, source: str) -> Files:
+        files = await asyncio.to_thread(inspect_adapter, source)
+        # The server downloads from the hub by itself.
+        return files if Path(source).is_dir() else Files(source)
+
+    async def add(self, key: str, files: Files, cards: list[Card]) -> None:
+        # Another gateway may have given it the very same adapter.
+        if key not in [card.id for card in cards]:
+            body = {"lora_name": key, "lora_path": files.path}
+            try:
+                await self._http.post("/v1/load_lora_adapter", body)
+            except LoadError as error:
+                cause = error.__cause__
+                if (
+                    isinstance(cause, StatusError)
+                    and cause.status == 404
+                    and key not in cause.words
+                ):
+                    raise Unsuitable(
+                        "it takes adapters only with --enable-lora and "
+                        "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 (for one that the gateway starts, "
+                        "the option enable_lora: true)"
+                    ) from error
+                raise
+        self._added.add(key)
+
+    async def remove(self, key: str) -> None:
+        self._added.discard(key)
+        await self._http.post("/v1/unload_lora_adapter", {"lora_name": key})

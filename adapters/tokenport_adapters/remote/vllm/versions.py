@@ -1,0 +1,98 @@
+"""The weight version that a vLLM server keeps, and its reload of weights in place.
+
+Both exist only under VLLM_SERVER_DEV_MODE=1.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from pathlib import Path
+
+from msgspec import Struct
+
+from tokenport_adapters.checkpoints import has_tied_embeddings, inspect_checkpoint
+from tokenport_adapters.errors import EngineUnavailable, LoadError
+from tokenport_adapters.protocol import Step
+from tokenport_adapters.registry import ReplicaSpec
+from tokenport_adapters.remote.http import HttpClient
+from tokenport_adapters.updates import Files, Unsuitable
+
+# The server's label during a reload. If that fails, every gateway keeps it out until it restarts.
+_UNSETTLED = "tokenport: being updated"
+_RELOAD_SECONDS = 3600
+_NO_RELOAD = "it reloads weights only if it was started with VLLM_SERVER_DEV_MODE=1"
+
+
+class _Label(Struct):
+    weight_version: str
+
+
+class Versions:
+    def __init__(self, http: HttpClient) -> None:
+        self._http = http
+        self.are_kept = False
+        self.unlabelled = "0"
+        """The version of a server that has not been given a label."""
+
+    async def find_out(self) -> None:
+        self.are_kept = await self._http.get_if_offered("/weight_info", _Label) is not None
+
+    async def read(self) -> str:
+        if (version := await self._label()) == _UNSETTLED:
+            raise LoadError("a weight update is under way there, or failed halfway")
+        return version
+
+    async def confirmed(
+        self, steps: AsyncGenerator[Step, None], version: str, on_change: Callable[[], None]
+    ) -> AsyncGenerator[Step, None]:
+        """Its replies do not name their version, and a trainer or another gateway may change it."""
+        is_first = True
+        async with aclosing(steps):
+            async for step in steps:
+                if step.finish or (is_first and step.ids):
+                    is_first = False
+                    if await self._label() != version:
+                        on_change()
+                        error = EngineUnavailable("its weights changed during the request")
+                        error.is_engines_fault = False
+                        raise error
+                yield step
+
+    async def inspect(self, source: str, spec: ReplicaSpec, is_known: bool) -> Files:
+        files = await asyncio.to_thread(inspect_checkpoint, source, spec)
+        if not Path(source).is_dir():
+            raise Unsuitable("it needs a folder that it and the gateway see under the same path")
+        if is_known and not self.are_kept:
+            raise Unsuitable(_NO_RELOAD)
+        if spec.task == "generate" and await asyncio.to_thread(has_tied_embeddings, files):
+            raise Unsuitable(
+                "the model has tied embeddings, and vLLM's reload can keep the old output head of "
+                "those. Leave out the replica's url, so that the gateway restarts it instead"
+            )
+        return files
+
+    async def check_reloads(self) -> None:
+        await self.find_out()
+        if not self.are_kept:
+            raise Unsuitable(_NO_RELOAD)
+
+    async def reload(self, files: Files, version: str) -> None:
+        call = {"method": "reload_weights", "kwargs": {"weights_path": files.path}}
+        async with asyncio.timeout(_RELOAD_SECONDS):
+            # The pause also empties its prefix cache.
+            await self._http.post("/pause?mode=wait", {})
+            try:
+                await self._set_label(_UNSETTLED)
+                await self._http.post("/collective_rpc", call)
+                files.check_unchanged()
+                await self._set_label(version)
+            finally:
+                await self._http.post("/resume", {})
+
+    async def _set_label(self, version: str) -> None:
+        await self._http.post("/update_weight_version", {"new_version": version})
+
+    async def _label(self) -> str:
+        label = await self._http.call("/weight_info", _Label) if self.are_kept else None
+        is_unlabelled = label is None or label.weight_version == "default"
+        return label.weight_version if label and not is_unlabelled else self.unlabelled

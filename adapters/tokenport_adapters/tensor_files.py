@@ -1,0 +1,69 @@
+"""Reads safetensors files just far enough to vouch for them. It needs no torch."""
+
+import os
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+import numpy as np
+from msgspec import Raw, Struct
+
+from tokenport_adapters.errors import LoadError
+
+Shapes = dict[str, list[int]]
+
+_LONGEST_HEADER = 100_000_000
+_CHUNK_BYTES = 2**24
+# A float is NaN or infinite if its exponent is all ones. NumPy itself has no bfloat16.
+_EXPONENTS = {"F32": ("<u4", 0x7F800000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80)}
+
+
+class _Tensor(Struct):
+    dtype: str
+    shape: list[int]
+    data_offsets: tuple[int, int]
+
+
+def read_shapes(files: list[Path], scan: bool = False) -> Shapes:
+    """With `scan`, all the values are read too, and must be finite."""
+    shapes: Shapes = {}
+    for file in files:
+        try:
+            with file.open("rb") as stream:
+                tensors = _read_header(stream, file)
+                if scan:
+                    _scan(stream, tensors, file)
+        except OSError as error:
+            raise LoadError(f"'{file}' cannot be read: {error.strerror}") from error
+        shapes |= {name: tensor.shape for name, tensor in tensors.items()}
+    return shapes
+
+
+def _read_header(stream: BinaryIO, file: Path) -> dict[str, _Tensor]:
+    length = int.from_bytes(stream.read(8), "little")
+    try:
+        header = stream.read(length) if length <= _LONGEST_HEADER else b""
+        entries = msgspec.json.decode(header, type=dict[str, Raw])
+        entries.pop("__metadata__", None)
+        tensors = {name: msgspec.json.decode(raw, type=_Tensor) for name, raw in entries.items()}
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise LoadError(f"'{file}' is not a safetensors file, or is cut short") from None
+    size = os.fstat(stream.fileno()).st_size
+    whole = 8 + length + max((each.data_offsets[1] for each in tensors.values()), default=0)
+    if size != whole:
+        raise LoadError(f"'{file}' has {size} of its {whole} bytes. Is it still being written?")
+    return tensors
+
+
+def _scan(stream: BinaryIO, tensors: dict[str, _Tensor], file: Path) -> None:
+    base = stream.tell()
+    for name, tensor in sorted(tensors.items(), key=lambda pair: pair[1].data_offsets):
+        if tensor.dtype not in _EXPONENTS:
+            continue
+        (kind, exponent), (start, end) = _EXPONENTS[tensor.dtype], tensor.data_offsets
+        stream.seek(base + max(start, 0))
+        for at in range(start, end, _CHUNK_BYTES):
+            data = stream.read(min(_CHUNK_BYTES, end - at))
+            bits = np.frombuffer(data, kind, len(data) // np.dtype(kind).itemsize)
+            if ((bits & exponent) == exponent).any():
+                raise LoadError(f"'{file}' holds NaN or infinity, in {name}")

@@ -1,0 +1,152 @@
+"""What the client asks of the gateway, with no I/O, so that both clients share it.
+
+Each call is a generator: it yields requests, is sent their replies, and returns its result.
+"""
+
+import os
+import warnings
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import httpx
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenport.client.experience import (
+    Experience,
+    Json,
+    convert_api_output_to_experience,
+    from_scores,
+    plain_messages,
+)
+
+T = TypeVar("T")
+Source = str | os.PathLike[str]
+Prompts = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]] | NDArray[np.integer]
+
+EXACT = {"return_token_ids": True, "return_prompt_text": True}
+_RETRIES = 5
+_LONGEST_PAUSE = 60.0
+
+
+class GatewayError(Exception):
+    """The gateway's refusal. `code` and `param` are those of its error body."""
+
+    def __init__(
+        self, message: str, status: int, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(message, status, code, param)
+        self.message, self.status, self.code, self.param = message, status, code, param
+
+    def __str__(self) -> str:
+        return f"{self.message} (status {self.status})"
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    method: str
+    path: str
+    body: Json | None = None
+    key: str | None = None
+
+
+Call = Generator[Request, Json, T]
+
+
+def pause_before_retry(response: httpx.Response, attempt: int) -> float | None:
+    """The gateway sends Retry-After just when it has done nothing, and may do better later."""
+    seconds = response.headers.get("retry-after", "")
+    if response.status_code in (429, 503) and seconds.isdigit() and attempt < _RETRIES:
+        return min(float(seconds), _LONGEST_PAUSE)
+    return None
+
+
+def read(response: httpx.Response) -> Json:
+    try:
+        body: Json = response.json()
+        if response.status_code == 200:
+            return body
+        error = body["error"]
+        details = error["message"], response.status_code, error["code"], error["param"]
+    except (ValueError, LookupError, TypeError):
+        message = f"This is not Tokenport's reply: {response.text[:200]!r}"
+        raise GatewayError(message, response.status_code) from None
+    raise GatewayError(*details)
+
+
+class Calls:
+    def __init__(self, model: str, api_key: str | None, admin_key: str | None) -> None:
+        self._model, self._api_key, self._admin_key = model, api_key, admin_key or api_key
+
+    def generate(self, prompts: Prompts, sampling: Json) -> Call[list[Experience]]:
+        if not isinstance(prompts, str) and len(prompts) == 0:
+            return []
+        fields = {"prompt": _listed(prompts), "logprobs": 0}
+        reply = yield self._post("/v1/completions", _exactly(fields, sampling))
+        return convert_api_output_to_experience(reply)
+
+    def chat(self, messages: Sequence[Any], sampling: Json) -> Call[list[Experience]]:
+        fields = {"messages": plain_messages(messages), "logprobs": True}
+        reply = yield self._post("/v1/chat/completions", _exactly(fields, sampling))
+        return convert_api_output_to_experience(reply)
+
+    def logprobs(self, tokens: Any, temperature: float) -> Call[NDArray[np.float32]]:
+        ids = _listed(tokens)
+        if not (ids and isinstance(ids, list) and all(type(each) is int for each in ids)):
+            raise ValueError("tokens should be one sequence of token ids, and not empty.")
+        reply = yield self._post("/v1/logprobs", {"prompt": ids, "temperature": temperature})
+        return np.array(reply["data"][0]["logprobs"][1:], dtype=np.float32)
+
+    def score(
+        self, messages: Sequence[Any], tools: Sequence[Json] | None, temperature: float
+    ) -> Call[Experience]:
+        given = plain_messages(messages)
+        fields = {"messages": given, "tools": tools, "temperature": temperature}
+        scored = from_scores((yield self._post("/v1/logprobs", fields))["data"][0])
+        prompt = scored.tokens[: scored.prompt_length].tolist()
+        text = (yield self._post("/detokenize", {"tokens": prompt}))["prompt"]
+        said = next(each for each in reversed(given) if each["role"] == "assistant").get("content")
+        if isinstance(said, list):
+            said = "\n".join(part.get("text", "") for part in said)
+        return replace(scored, prompt_text=text, response_text=said or "")
+
+    def model_version(self) -> Call[int | str]:
+        path = f"/v1/models/{quote(self._model)}"
+        version: str = (yield Request("GET", path, None, self._api_key))["weight_version"]
+        is_number = version.isascii() and version.isdigit() and str(int(version)) == version
+        return int(version) if is_number else version
+
+    def update_weights(
+        self, source: Source | None, version: int | str | None, sources: Mapping[str, Source] | None
+    ) -> Call[Json]:
+        body = {
+            "source": source and os.fspath(source),
+            "sources": {label: os.fspath(each) for label, each in (sources or {}).items()},
+            "version": _listed(version),
+        }
+        path = f"/admin/models/{quote(self._model)}/weights"
+        reply = yield Request("POST", path, body, self._admin_key)
+        for replica in reply["replicas"]:
+            if replica["result"] in ("pending", "failed"):
+                problem = f"Replica '{replica['name']}' is left out of service: {replica['reason']}"
+                warnings.warn(problem, RuntimeWarning, stacklevel=4)
+        return reply
+
+    def _post(self, path: str, fields: Json) -> Request:
+        return Request("POST", path, {"model": self._model, **fields}, self._api_key)
+
+
+def _exactly(fields: Json, sampling: Json) -> Json:
+    for name in ("stream", "echo"):
+        if sampling.get(name):
+            raise ValueError(f"{name} cannot go with experiences; use get_openai_client().")
+    return {**{name: _listed(value) for name, value in sampling.items()}, **fields, **EXACT}
+
+
+def _listed(value: Any) -> Any:
+    """Arrays and tensors as JSON has them."""
+    if isinstance(value, list | tuple):
+        return [_listed(each) for each in value]
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,0 +1,78 @@
+"""A chat of several turns, which becomes one experience."""
+
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+from tokenport.client.asynchronous import AsyncClient
+from tokenport.client.experience import Experience, Json, join_turns, plain_messages
+from tokenport.client.synchronous import Client
+
+C = TypeVar("C", Client, AsyncClient)
+Said = str | Json | Sequence[Json]
+
+
+class _Conversation(Generic[C]):
+    def __init__(
+        self,
+        client: C,
+        system: str | None = None,
+        *,
+        history: Sequence[Any] = (),
+        user_role: str = "user",
+        assistant_role: str = "assistant",
+        **sampling: Any,
+    ) -> None:
+        """The two roles are what `history` calls the speakers; the model sees its own names."""
+        if user_role == assistant_role:
+            raise ValueError("user_role and assistant_role must differ.")
+        self.system, self.history = system, plain_messages(history)
+        self.turns: list[Experience] = []
+        """One for each reply."""
+        self._client: C = client
+        self._sampling = sampling
+        self._user_role, self._assistant_role = user_role, assistant_role
+
+    @property
+    def messages(self) -> list[Json]:
+        """The system instruction and the history, as the API takes them."""
+        return self._for_api(self.history)
+
+    def to_experience(self) -> Experience:
+        """All the turns, with the logprobs that they were sampled with, and 0 between them."""
+        if not self.turns:
+            raise ValueError("The model has not said anything yet.")
+        return join_turns(self.turns)
+
+    def _for_api(self, history: list[Json]) -> list[Json]:
+        roles = {self._user_role: "user", self._assistant_role: "assistant"}
+        opening = [] if self.system is None else [{"role": "system", "content": self.system}]
+        return opening + [
+            {**each, "role": roles.get(each["role"], each["role"])} for each in history
+        ]
+
+    def _request(self, said: Said, sampling: Json) -> tuple[list[Json], Json]:
+        fields = self._sampling | sampling
+        if fields.get("n", 1) != 1 or fields.get("num_return_sequences", 1) != 1:
+            raise ValueError("A conversation has one reply a turn; make one for each rollout.")
+        if isinstance(said, str):
+            return [*self.history, {"role": self._user_role, "content": said}], fields
+        return self.history + plain_messages([said] if isinstance(said, dict) else said), fields
+
+    def _keep(self, history: list[Json], turn: Experience) -> Experience:
+        """Only now, so that a request that fails leaves the conversation as it was."""
+        self.history = [*history, {**(turn.message or {}), "role": self._assistant_role}]
+        self.turns.append(turn)
+        return turn
+
+
+class Conversation(_Conversation[Client]):
+    def send(self, said: Said, **sampling: Any) -> Experience:
+        """Adds the user's text, or whole messages such as tools' results, and gets the reply."""
+        history, fields = self._request(said, sampling)
+        return self._keep(history, self._client.chat(self._for_api(history), **fields)[0])
+
+
+class AsyncConversation(_Conversation[AsyncClient]):
+    async def send(self, said: Said, **sampling: Any) -> Experience:
+        history, fields = self._request(said, sampling)
+        return self._keep(history, (await self._client.chat(self._for_api(history), **fields))[0])

@@ -1,0 +1,128 @@
+"""What a trainer learns from, and how it is read off a reply."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Json = dict[str, Any]
+
+_NOT_IN_A_REQUEST = ("refusal", "annotations", "parsed")
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Experience:
+    tokens: NDArray[np.int64]
+    """The prompt's and the response's."""
+    prompt_length: int
+    logprobs: NDArray[np.float32]
+    """One for each token after the prompt."""
+    action_mask: NDArray[np.bool_]
+    """For each token after the prompt, whether the model chose it."""
+    prompt_text: str | None = None
+    response_text: str | None = None
+    finish_reason: str | None = None
+    weight_version: str | None = None
+    message: Json | None = None
+    """A chat's reply, with its token ids, to append to the messages for the next turn."""
+
+    def to_torch(self, device: Any = None) -> Self:
+        """The same, with tensors in place of the three arrays."""
+        torch = import_module("torch")
+        names = ("tokens", "logprobs", "action_mask")
+        return replace(
+            self, **{name: torch.as_tensor(getattr(self, name), device=device) for name in names}
+        )
+
+
+def convert_api_output_to_experience(reply: Any) -> list[Experience]:
+    """One for each choice of a chat or completions reply, the SDK's object or plain JSON.
+
+    The request must have had `return_token_ids` and `logprobs`, and must not have had `echo`.
+    """
+    whole = _plain(reply)
+    return [from_choice(choice, whole) for choice in whole["choices"]]
+
+
+def extract_logprobs(choice: Any) -> NDArray[np.float32]:
+    """Those of a choice's tokens; empty if the request asked for none."""
+    logprobs = _plain(choice).get("logprobs") or {}
+    values = logprobs.get("token_logprobs")
+    if values is None:
+        values = [entry["logprob"] for entry in logprobs.get("content") or ()]
+    return np.array(values, dtype=np.float32)
+
+
+def from_choice(choice: Json, reply: Json) -> Experience:
+    # The prompt is described in each choice of completions, and beside the choices of a chat.
+    described = reply if choice.get("prompt_token_ids") is None else choice
+    prompt, ids = described.get("prompt_token_ids"), choice.get("token_ids")
+    if prompt is None or ids is None:
+        raise ValueError("The reply has no token ids. Send return_token_ids: true (in extra_body).")
+    if len(logprobs := extract_logprobs(choice)) != len(ids):
+        problem = f"The reply has {len(logprobs)} logprobs for {len(ids)} sampled tokens"
+        raise ValueError(f"{problem}. Ask for logprobs, and not for echo.")
+    if message := choice.get("message"):
+        message = {key: value for key, value in message.items() if key not in _NOT_IN_A_REQUEST}
+    return Experience(
+        tokens=np.array([*prompt, *ids], dtype=np.int64),
+        prompt_length=len(prompt),
+        logprobs=logprobs,
+        action_mask=np.ones(len(ids), dtype=np.bool_),
+        prompt_text=described.get("prompt_text"),
+        response_text=(message.get("content") or "") if message else choice["text"],
+        finish_reason=choice.get("finish_reason"),
+        weight_version=choice.get("weight_version"),
+        message=message,
+    )
+
+
+def from_scores(scored: Json) -> Experience:
+    """From a conversation's entry in a reply of /v1/logprobs. It has no texts yet."""
+    if 1 not in (mask := scored["mask"]):
+        raise ValueError("The messages hold nothing that the assistant said.")
+    start = mask.index(1)
+    return Experience(
+        tokens=np.array(scored["token_ids"], dtype=np.int64),
+        prompt_length=start,
+        logprobs=np.array(scored["logprobs"][start:], dtype=np.float32),
+        action_mask=np.array(mask[start:], dtype=np.bool_),
+        weight_version=scored["weight_version"],
+    )
+
+
+def join_turns(turns: Sequence[Experience]) -> Experience:
+    """Each turn's prompt must begin with the whole of the turn before."""
+    first, last = turns[0], turns[-1]
+    logprobs = np.zeros(len(last.tokens), dtype=np.float32)
+    mask = np.zeros(len(last.tokens), dtype=np.bool_)
+    for number, turn in enumerate(turns, start=1):
+        if not np.array_equal(turn.tokens, last.tokens[: len(turn.tokens)]):
+            raise ValueError(
+                f"The last turn's tokens do not begin with those of turn {number}. Were the "
+                "history, the tools or the template's variables changed in between?"
+            )
+        span = slice(turn.prompt_length, len(turn.tokens))
+        logprobs[span], mask[span] = turn.logprobs, True
+    is_one_version = len({turn.weight_version for turn in turns}) == 1
+    return replace(
+        last,
+        prompt_length=first.prompt_length,
+        logprobs=logprobs[first.prompt_length :],
+        action_mask=mask[first.prompt_length :],
+        prompt_text=first.prompt_text,
+        weight_version=last.weight_version if is_one_version else None,
+    )
+
+
+def plain_messages(messages: Sequence[Any]) -> list[Json]:
+    return [_plain(message) for message in messages]
+
+
+def _plain(value: Any) -> Json:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return dict(value.model_dump(exclude_unset=True, warnings=False))

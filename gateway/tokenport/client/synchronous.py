@@ -1,0 +1,96 @@
+"""The client that blocks. Threads may share one."""
+
+import time
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import count
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import httpx
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenport.client.base import HTTP_SETTINGS, BaseClient
+from tokenport.client.calls import Call, Prompts, Request, Source, pause_before_retry, read
+from tokenport.client.experience import Experience, Json
+
+if TYPE_CHECKING:
+    from openai import OpenAI
+
+T = TypeVar("T")
+
+
+class Client(BaseClient):
+    def generate(self, prompts: Prompts, **sampling: Any) -> list[Experience]:
+        """Continues texts or token ids, `n` times each, with any field of /v1/completions."""
+        return self._recorded(self._run(self._calls.generate(prompts, sampling)))
+
+    def chat(self, messages: Sequence[Any], **sampling: Any) -> list[Experience]:
+        """Gives `n` replies, with any field of /v1/chat/completions."""
+        return self._recorded(self._run(self._calls.chat(messages, sampling)))
+
+    def logprobs(self, tokens: Any, temperature: float = 1.0) -> NDArray[np.float32]:
+        """That of each token but the first, given those before it."""
+        return self._run(self._calls.logprobs(tokens, temperature))
+
+    def convert_messages_to_experience(
+        self, messages: Sequence[Any], tools: Sequence[Json] | None = None, temperature: float = 1.0
+    ) -> Experience:
+        """Scores a conversation under the current weights. The assistant's turns are actions."""
+        return self._run(self._calls.score(messages, tools, temperature))
+
+    @property
+    def model_version(self) -> int | str:
+        """The version of the weights in service, asked of the gateway each time."""
+        return self._run(self._calls.model_version())
+
+    def update_weights(
+        self,
+        source: Source | None = None,
+        version: int | str | None = None,
+        sources: Mapping[str, Source] | None = None,
+    ) -> Json:
+        """Returns each replica's result once all are done, and warns if any was left out."""
+        return self._run(self._calls.update_weights(source, version, sources))
+
+    def get_openai_client(self) -> "OpenAI":
+        """OpenAI's own client for this gateway, with the model's name as its `model_path`."""
+        return self._openai
+
+    def close(self) -> None:
+        for name in ("_http", "_openai"):
+            if opened := vars(self).pop(name, None):
+                opened.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @cached_property
+    def _http(self) -> httpx.Client:
+        return httpx.Client(**HTTP_SETTINGS)
+
+    @cached_property
+    def _openai(self) -> "OpenAI":
+        from tokenport.client.recording import blocking_class
+
+        return blocking_class(self.model, self._history)(**self._openai_settings())
+
+    def _run(self, call: Call[T]) -> T:
+        try:
+            request = next(call)
+            while True:
+                request = call.send(self._send(request))
+        except StopIteration as end:
+            result: T = end.value
+            return result
+
+    def _send(self, request: Request) -> Json:
+        for attempt in count():
+            response = self._http.request(**self._arguments(request))
+            if (pause := pause_before_retry(response, attempt)) is None:
+                break
+            time.sleep(pause)
+        return read(response)

@@ -1,0 +1,70 @@
+"""Lets a caller end its sequences early, and still get what they have so far."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
+
+from tokenport.errors import ApiError, shorten
+from tokenport_adapters.protocol import Step
+
+ABORTED = Step(finish="length")
+"""The last step of a sequence that was aborted."""
+
+
+class Abort:
+    """For one sequence."""
+
+    def __init__(self) -> None:
+        self._is_over = False
+        self._waiting: asyncio.Timeout | None = None
+
+    def request(self) -> bool:
+        """Whether the sequence was still running."""
+        was_running, self._is_over = not self._is_over, True
+        if was_running and self._waiting:
+            self._waiting.reschedule(0)
+        return was_running
+
+    async def guard(self, steps: AsyncGenerator[Step, None]) -> AsyncGenerator[Step, None]:
+        try:
+            async with aclosing(steps):
+                while not self._is_over:
+                    try:
+                        async with asyncio.timeout(None) as self._waiting:
+                            step = await anext(steps)
+                    except TimeoutError:
+                        if not self._is_over:
+                            raise
+                        break
+                    finally:
+                        self._waiting = None
+                    yield step
+            yield ABORTED
+        finally:
+            self._is_over = True
+
+
+class Aborts:
+    """The open sequences that can be aborted, by their API key's name and their rid."""
+
+    def __init__(self) -> None:
+        self._open: dict[tuple[str | None, str], list[Abort]] = {}
+
+    @contextmanager
+    def listed(self, key: str | None, names: dict[str, list[Abort]]) -> Iterator[None]:
+        for rid in names:
+            if (key, rid) in self._open:
+                raise ApiError(f"rid '{shorten(rid)}' is that of a request still open.", "rid")
+        self._open |= {(key, rid): aborts for rid, aborts in names.items()}
+        try:
+            yield
+        finally:
+            for rid in names:
+                del self._open[key, rid]
+
+    def abort(self, key: str | None, rid: str | None) -> int:
+        """Without a rid, all of the key's."""
+        if rid is not None:
+            return sum(abort.request() for abort in self._open.get((key, rid), ()))
+        rids = [rid for owner, rid in self._open if owner == key]
+        return sum(self.abort(key, each) for each in rids)
