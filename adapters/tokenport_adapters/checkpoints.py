@@ -130,8 +130,9 @@ def _read_config(file: Path) -> dict[str, Any]:
 
 
 def _flattened(config: dict[str, Any]) -> dict[str, Any]:
-    inner = [config.get(name) for name in ("text_config", "rope_parameters")]
-    parts = [*(_flattened(each) for each in inner if isinstance(each, dict)), config]
+    text, rope = (config.get(name) for name in ("text_config", "rope_parameters"))
+    parts = [_flattened(text) if isinstance(text, dict) else {}, config]
+    parts += [rope] if isinstance(rope, dict) else []
     return {key: value for part in parts for key, value in part.items() if value is not None}
 
 

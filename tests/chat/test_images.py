@@ -95,3 +95,13 @@ def test_a_split_image_matches_too_and_a_server_that_splits_otherwise_is_caught(
     assert (reply["prompt_token_ids"], reply["choices"][0]["token_ids"]) == (prompt, ids)
     error = gateway.refused(CHAT, 502, model="split@vllm", messages=messages, max_tokens=1)
     assert "--mm-processor-kwargs" in error["message"]
+
+
+def test_generate_takes_images_for_the_placeholders_in_its_text(gateway):
+    text = f"<|im_start|>User:<image>{QUESTION}<end_of_utterance>\nAssistant:"
+    images = [data_url(painted("red")), data_url(painted("blue")).partition(",")[2]]
+    fields = {"model": "whole", "sampling_params": {"temperature": 0, "max_new_tokens": 6}}
+    replies = gateway.post("/generate", text=[text] * 2, image_data=images, **fields)
+    assert [each["output_ids"] for each in replies] == [expected(c)[1] for c in ("red", "blue")]
+    for prompt, data in [(text, __file__), ("No place.", images[0])]:
+        assert gateway.refused("/generate", text=prompt, image_data=data, **fields)

@@ -74,8 +74,9 @@ class Client:
         assert last == "[DONE]", last
         return chunks
 
-    def admin(self, path, key=ADMIN_KEY):
-        return self.http.post(f"/admin/{path}", headers={"authorization": f"Bearer {key}"})
+    def admin(self, path, key=ADMIN_KEY, method="POST", **body):
+        headers = {"authorization": f"Bearer {key}".strip()}
+        return self.http.request(method, f"/admin/{path}", headers=headers, json=body or None)
 
     def samples(self):
         """What /metrics holds, as Prometheus's own parser reads it."""

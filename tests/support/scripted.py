@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 
 import uvloop
+from msgspec.structs import replace
 from pydantic import BaseModel
 
 from tests.support.http import Client, wait_until
@@ -19,6 +20,7 @@ from tokenport.config import parse_config
 from tokenport_adapters.capabilities import CAPABILITIES
 from tokenport_adapters.protocol import EngineInfo, Logprob, Status, Step
 from tokenport_adapters.registry import Adapter
+from tokenport_adapters.updates import Files
 
 
 class Options(BaseModel):
@@ -42,6 +44,7 @@ class ScriptedEngine:
         self.local = options.local
         self.capabilities = CAPABILITIES - set(options.lacks)
         self.info = EngineInfo(options.context_length, options.vocab_size, "none")
+        self.loaded, self.load_error = [], None
         self.reset()
 
     def reset(self):
@@ -55,6 +58,16 @@ class ScriptedEngine:
 
     async def close(self):
         pass
+
+    async def inspect_weights(self, source):
+        return Files(source)
+
+    async def load_weights(self, files, version):
+        assert not self.open
+        if self.load_error:
+            raise self.load_error
+        self.loaded.append(files.path)
+        self.info = replace(self.info, weight_version=version)
 
     async def generate(self, job):
         self.jobs.append(job)

@@ -78,12 +78,16 @@ def vllm_python():
 
 
 @contextmanager
-def vllm_server(model, *flags):
-    port = free_port()
+def vllm_server(model, *flags, variables=None):
+    port, folder = free_port(), hub_model(model) if isinstance(model, str) else model
     command = [vllm_python(), "-m", "vllm.entrypoints.openai.api_server"]
-    command += ["--model", hub_model(model), "--dtype", "float32", "--enforce-eager", *flags]
+    command += ["--model", folder, "--dtype", "float32", "--enforce-eager", *flags]
     url = f"http://127.0.0.1:{port}"
-    with running([*command, "--host", "127.0.0.1", "--port", port], f"{url}/health", VLLM_ON_A_CPU):
+    with running(
+        [*command, "--host", "127.0.0.1", "--port", port],
+        f"{url}/health",
+        VLLM_ON_A_CPU | (variables or {}),
+    ):
         yield url
 
 

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tests.support.gateway import free_port
+from tests.support.gateway import answers, free_port
 from tests.support.parts import MINILM, SMOL, cached, fetch, hub_model
 from tests.support.servers import new_environment, running
 
@@ -74,6 +74,15 @@ class Triton:
     grpc: str
     repository: Path
 
+    def has_loaded(self, model):
+        return answers(f"{self.http}/v2/models/{model}/ready")
+
+    def copy_model(self, model, name, checkpoint):
+        """The same model under that name, with other weights."""
+        weights = cached(f"{checkpoint.name}-numpy", partial(_export_weights, checkpoint))
+        shutil.rmtree(self.repository / name, ignore_errors=True)
+        _write_model(self.repository / name, *MODELS[model], weights)
+
     def journal(self, model):
         file = self.repository / model / "journal"
         return list(map(json.loads, file.read_text().splitlines())) if file.exists() else []
@@ -99,14 +108,14 @@ def _install(folder):
     )
 
 
-def _export_weights(model, folder):
+def _export_weights(source, folder):
     import numpy as np
     from safetensors.torch import load_file
 
-    for name, tensor in load_file(hub_model(model) / "model.safetensors").items():
+    for name, tensor in load_file(source / "model.safetensors").items():
         np.save(folder / f"{name}.npy", tensor.float().numpy())
     for name in ("config.json", "tokenizer.json"):
-        shutil.copyfile(hub_model(model) / name, folder / name)
+        shutil.copyfile(source / name, folder / name)
 
 
 def _tensors(kind, described):
@@ -116,12 +125,12 @@ def _tensors(kind, described):
         yield f'{kind} {{ name: "{name}" data_type: TYPE_{data_type} dims: [{dims}] {optional} }}'
 
 
-def _write_model(folder, contract, max_batch_size, decoupled, inputs, outputs):
+def _write_model(folder, contract, max_batch_size, decoupled, inputs, outputs, weights=None):
     embeds = contract == "embed"
     code = Path(__file__).with_name("triton_embedder" if embeds else "triton_model")
     shutil.copytree(code, folder / "1")
     name, model = ("minilm-numpy", MINILM) if embeds else ("smol-numpy", SMOL)
-    weights = cached(name, partial(_export_weights, model))
+    weights = weights or cached(name, partial(_export_weights, hub_model(model)))
     settings = {"contract": contract, "weights": weights, "journal": folder / "journal"}
     lines = [
         f'backend: "python" max_batch_size: {max_batch_size}',

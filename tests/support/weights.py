@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from functools import cache
+from functools import lru_cache
 
 from tests.support.parts import (
     SMOL,
@@ -13,13 +13,16 @@ from tests.support.parts import (
     hub_model,
     llama_source,
 )
-from tests.support.reference import Reference, reference
+from tests.support.reference import Reference, assert_close, reference
+
+# Longer than a block of vLLM's prefix cache.
+IDS = [504, 3575, 282, 4649, 314, 7042, 28] * 20
 
 
-def _load():
+def _load(folder=None):
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(hub_model(SMOL), dtype="float32")
+    return AutoModelForCausalLM.from_pretrained(folder or hub_model(SMOL), dtype="float32")
 
 
 def checkpoint(number):
@@ -45,12 +48,12 @@ def checkpoint_gguf(number):
     return cached(f"smol-step-{number}-gguf", build) / "model.gguf"
 
 
-@cache
+@lru_cache(maxsize=2)
 def checkpoint_reference(number):
     return Reference(checkpoint(number)) if number else reference(SMOL)
 
 
-def lora(number):
+def lora(number, base=None):
     """A folder as peft saves it, with the GGUF file that llama.cpp's converter puts beside it."""
 
     def build(folder):
@@ -59,7 +62,7 @@ def lora(number):
 
         torch.manual_seed(number)
         config = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
-        model = peft.get_peft_model(_load(), config)
+        model = peft.get_peft_model(_load(base), config)
         for name, parameter in model.named_parameters():
             if "lora_B" in name:
                 parameter.data.normal_(std=0.02)
@@ -67,15 +70,50 @@ def lora(number):
         source = llama_source()
         command = [sys.executable, source / "convert_lora_to_gguf.py", folder, "--outtype", "f32"]
         environment = {**os.environ, "PYTHONPATH": str(source / "gguf-py")}
-        subprocess.run([*command, "--base", hub_model(SMOL)], env=environment, check=True)
+        subprocess.run([*command, "--base", base or hub_model(SMOL)], env=environment, check=True)
 
-    return cached(f"smol-lora-{number}", build)
+    return cached(f"{base.name if base else 'smol'}-lora-{number}", build)
 
 
-@cache
-def lora_reference(number, base=0):
+@lru_cache(maxsize=2)
+def lora_reference(adapter, base=None):
     import peft
 
-    adapted = Reference(checkpoint(base))
-    adapted.model = peft.PeftModel.from_pretrained(adapted.model, lora(number)).eval()
+    adapted = Reference(base or hub_model(SMOL))
+    adapted.model = peft.PeftModel.from_pretrained(adapted.model, adapter).eval()
     return adapted
+
+
+def untied(number):
+    """A small random model with an output head of its own, which vLLM can reload in place."""
+
+    def build(folder):
+        import torch
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        torch.manual_seed(number)
+        sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
+        sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
+        config = AutoConfig.from_pretrained(
+            hub_model(SMOL), **sizes, tie_word_embeddings=False, initializer_range=0.1
+        )
+        AutoModelForCausalLM.from_config(config, dtype="float32").save_pretrained(folder)
+        copy_tokenizer(SMOL, folder)
+
+    return cached(f"untied-{number}", build)
+
+
+def assert_scores(gateway, expected, version=None, **fields):
+    """Scoring and sampling, twice, so that a prefix that was cached before would show."""
+    for _ in range(2):
+        choice = gateway.complete(IDS, max_tokens=3, logprobs=0, return_token_ids=True, **fields)
+        scores = expected.scores(IDS + choice["token_ids"])
+        assert_close(choice["logprobs"]["token_logprobs"], scores[len(IDS) - 1 :])
+    (scored,) = gateway.score(prompt=IDS, **fields)
+    assert_close(scored["logprobs"][1:], scores[: len(IDS) - 1])
+    assert version is None or choice["weight_version"] == scored["weight_version"] == version
+
+
+def results(response):
+    assert response.status_code == 200, response.text
+    return {replica["name"]: replica["result"] for replica in response.json()["replicas"]}

@@ -67,7 +67,8 @@ class Network:
 
     def _rotate(self, values, positions):
         half = values.shape[-1] // 2
-        angles = positions[:, None] / self.config["rope_theta"] ** (np.arange(half) / half)
+        theta = self.config.get("rope_parameters", self.config)["rope_theta"]
+        angles = positions[:, None] / theta ** (np.arange(half) / half)
         cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
         first, second = values[..., :half], values[..., half:]
         return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)

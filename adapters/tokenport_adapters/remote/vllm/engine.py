@@ -58,13 +58,10 @@ class VllmEngine(RemoteEngine):
     async def identify(self) -> object:
         async with self._http.open("/health", None) as response:
             await response.read()
-        cards = await self._cards()
+        cards = await self._loras.cards()
         if self.status.state != "ready":
             await self.versions.find_out()
-        return self._choose(cards), await self.versions.read(), self._loras.losses(cards)
-
-    async def _cards(self) -> list[wire.Card]:
-        return (await self._http.call("/v1/models", wire.Cards)).data
+        return self._choose(cards), await self.versions.read(), self._loras.losses
 
     def _choose(self, cards: list[wire.Card]) -> wire.Card:
         bases = [card for card in cards if not card.parent]
@@ -77,7 +74,7 @@ class VllmEngine(RemoteEngine):
         raise LoadError(f"it has no model '{names[0]}'; set model to its name there")
 
     async def attach(self) -> EngineInfo:
-        card, version = self._choose(await self._cards()), await self.versions.read()
+        card, version = self._choose(await self._loras.cards()), await self.versions.read()
         self._model = card.id
         await vocabulary.check_pieces(self._detokenize, self.codec)
         if self.spec.task == "embed":
@@ -108,7 +105,7 @@ class VllmEngine(RemoteEngine):
         return await self._loras.inspect(source)
 
     async def add_lora(self, key: str, files: Files) -> None:
-        await self._loras.add(key, files, await self._cards())
+        await self._loras.add(key, files)
 
     async def remove_lora(self, key: str) -> None:
         await self._loras.remove(key)

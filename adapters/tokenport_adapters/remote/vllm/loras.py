@@ -6,7 +6,7 @@ from pathlib import Path
 from tokenport_adapters.checkpoints import inspect_adapter
 from tokenport_adapters.errors import LoadError
 from tokenport_adapters.remote.http import HttpClient, StatusError
-from tokenport_adapters.remote.vllm.wire import Card
+from tokenport_adapters.remote.vllm.wire import Card, Cards
 from tokenport_adapters.updates import Files, Unsuitable
 
 
@@ -14,23 +14,26 @@ class Loras:
     def __init__(self, http: HttpClient) -> None:
         self._http = http
         self._added: set[str] = set()
-        self._losses = 0
-
-    def losses(self, cards: list[Card]) -> int:
+        self.losses = 0
         """How often adapters have gone missing, as after a restart that no health check saw."""
-        if lost := self._added - {card.id for card in cards}:
+
+    async def cards(self) -> list[Card]:
+        """The server's models and adapters."""
+        expected = set(self._added)
+        cards = (await self._http.call("/v1/models", Cards)).data
+        if lost := (expected & self._added) - {card.id for card in cards}:
             self._added -= lost
-            self._losses += 1
-        return self._losses
+            self.losses += 1
+        return cards
 
     async def inspect(self, source: str) -> Files:
         files = await asyncio.to_thread(inspect_adapter, source)
         # The server downloads from the hub by itself.
         return files if Path(source).is_dir() else Files(source)
 
-    async def add(self, key: str, files: Files, cards: list[Card]) -> None:
+    async def add(self, key: str, files: Files) -> None:
         # Another gateway may have given it the very same adapter.
-        if key not in [card.id for card in cards]:
+        if key not in [card.id for card in await self.cards()]:
             body = {"lora_name": key, "lora_path": files.path}
             try:
                 await self._http.post("/v1/load_lora_adapter", body)
