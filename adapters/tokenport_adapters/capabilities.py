@@ -1,5 +1,7 @@
 """What a job needs of an engine. A capability is named after the request field that needs it."""
 
+from msgspec.structs import replace
+
 from tokenport_adapters.protocol import Job, Sampling
 
 _NEUTRAL = Sampling()
@@ -9,7 +11,7 @@ _SAMPLING = tuple(name for name in Sampling.__struct_fields__ if name != "temper
 RESUMING = frozenset({"resume", "resume+penalty", "resume+grammar"})
 """Going on after `Job.output`; and doing so under a rule that tells output from prompt."""
 
-NEVER_APPROXIMATE = RESUMING | {"image_url", "embeddings", "lora"}
+NEVER_APPROXIMATE = RESUMING | {"image_url", "embeddings", "lora", "encoder_decoder"}
 """Without one of these, an answer would be to another question."""
 
 CAPABILITIES = frozenset(
@@ -21,6 +23,8 @@ CAPABILITIES = frozenset(
         "embeddings",
         "pooling",
         "lora",
+        "encoder_decoder",
+        "eos_token_id",
         "seed",
         "ignore_eos",
         "stop_token_ids",
@@ -45,6 +49,8 @@ def needs(job: Job) -> set[str]:
         "embeddings": job.pooling,
         "pooling": job.pooling and not job.pooling.is_own,
         "lora": job.lora,
+        "encoder_decoder": job.encoder,
+        "eos_token_id": not job.has_own_eos,
         "structured_outputs": job.grammar,
         "seed": job.seeded,
         "ignore_eos": job.ignore_eos,
@@ -66,4 +72,6 @@ def needs(job: Job) -> set[str]:
 
 def changed_fields(sampling: Sampling) -> set[str]:
     """The sampling values, temperature apart, that are not neutral."""
+    if replace(sampling, temperature=1.0) == _NEUTRAL:
+        return set()
     return {name for name in _SAMPLING if getattr(sampling, name) != getattr(_NEUTRAL, name)}

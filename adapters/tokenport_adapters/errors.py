@@ -26,6 +26,6 @@ class JobRefused(EngineError):
 
 def no_token_left(position: int) -> JobRefused:
     return JobRefused(
-        "allowed_token_ids, bad_words, min_tokens and any grammar together leave no token to "
+        "allowed_token_ids, the bans, min_tokens and any grammar together leave no token to "
         f"choose at output position {position}"
     )

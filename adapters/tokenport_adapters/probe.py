@@ -3,14 +3,21 @@
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
+from msgspec.structs import replace
+
 from tokenport_adapters.errors import EngineError, LoadError
-from tokenport_adapters.protocol import Job, Pooling, Sampling, Step, Task
+from tokenport_adapters.protocol import EngineInfo, Job, Pooling, Sampling, Step, Task
 
 
 async def probe(
-    generate: Callable[[Job], AsyncGenerator[Step, None]], task: Task, lora: str = ""
+    generate: Callable[[Job], AsyncGenerator[Step, None]],
+    info: EngineInfo,
+    task: Task,
+    lora: str = "",
 ) -> None:
     job = Job([0, 1, 2], 2, sampling=Sampling(temperature=0), lora=lora)
+    if info.decoder_start is not None:
+        job = replace(job, encoder=tuple(job.prompt), prompt=[info.decoder_start])
     if task == "embed":
         job = Job(job.prompt, 0, pooling=Pooling("mean", is_own=True))
     try:

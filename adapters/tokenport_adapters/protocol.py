@@ -1,6 +1,6 @@
 """What passes between the gateway and an engine: token ids and numbers, never text."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from contextvars import ContextVar
 from typing import Literal, Protocol
 
@@ -21,13 +21,30 @@ trace_headers: ContextVar[tuple[tuple[str, str], ...]] = ContextVar("trace_heade
 class Sampling(Struct, frozen=True, omit_defaults=True):
     """How to choose a token, in the order applied. Each default is the neutral value."""
 
+    guidance_scale: float = 1.0
+    forced_bos_token_id: int | None = None
+    forced_eos_token_id: tuple[int, ...] = ()
+    forced_decoder_ids: tuple[tuple[int, int], ...] = ()
+    """Each a position, which counts the prompt, and its token."""
     allowed_token_ids: tuple[int, ...] = ()
     bad_words: tuple[tuple[int, ...], ...] = ()
+    bad_words_ids: tuple[tuple[int, ...], ...] = ()
+    """Unlike one of `bad_words`, such a word may begin in the prompt."""
+    suppress_tokens: tuple[int, ...] = ()
+    begin_suppress_tokens: tuple[int, ...] = ()
+    no_repeat_ngram_size: int = 0
     min_tokens: int = 0
     logit_bias: tuple[tuple[int, float], ...] = ()
+    sequence_bias: tuple[tuple[tuple[int, ...], float], ...] = ()
+    encoder_repetition_penalty: float = 1.0
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
+    exponential_decay_length_penalty: tuple[int, float] | None = None
+    logits_processors: tuple[tuple[str, str], ...] = ()
+    """Each a name from the config, and its arguments as JSON."""
+    penalty_alpha: float = 0.0
+    """Above 0, contrastive search among `top_k` tokens takes the place of what follows."""
     temperature: float = 1.0
     min_p: float = 0.0
     top_k: int = 0
@@ -47,6 +64,8 @@ class Scoring(Struct, frozen=True):
     """How many of the likeliest tokens after the prompt to report."""
     ranks: bool = False
     """Whether every rank is wanted, and not only whether it is 1."""
+    for_beam: bool = False
+    """Whether the engine may give `Step.row` in place of `next`, if it has all the logprobs."""
 
 
 class Grammar(Struct, frozen=True):
@@ -93,6 +112,9 @@ class Job(Struct, frozen=True, omit_defaults=True):
     grammar: Grammar | None = None
     media: tuple[Media, ...] = ()
     pooling: Pooling | None = None
+    encoder: tuple[int, ...] = ()
+    """An encoder-decoder model's input. `prompt` is then the decoder's, from its start token."""
+    negative_prompt: tuple[int, ...] = ()
     lora: str = ""
     """The key of an adapter that the engine was given."""
     seed: int = 0
@@ -100,6 +122,8 @@ class Job(Struct, frozen=True, omit_defaults=True):
     seeded: bool = False
     """Whether the caller chose the seed, and so expects the output to repeat."""
     eos_ids: tuple[int, ...] = ()
+    has_own_eos: bool = True
+    """Whether `eos_ids` are the model's, at which a server might stop by itself."""
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     logprobs: int | None = None
@@ -117,20 +141,15 @@ class Job(Struct, frozen=True, omit_defaults=True):
     def cache_key(self) -> str:
         """Jobs may share a cached prefix only if these are equal: two images have the same ids."""
         images = "".join(each.digest for each in self.media)
-        return f"{self.lora}:{images}:{self.cache_salt}"
+        return f"{self.lora}:{images}:{self.encoder}:{self.cache_salt}"
+
+    @property
+    def prompt_tokens(self) -> int:
+        """As usage counts them, without a decoder's start token."""
+        return len(self.prompt) + max(len(self.encoder) - 1, 0)
 
     def ends_at(self, token: int) -> bool:
         return token in self.stop_token_ids or (token in self.eos_ids and not self.ignore_eos)
-
-    def banned_after(self, output: Sequence[int]) -> list[int]:
-        """The tokens that `bad_words` and `min_tokens` rule out as the next one."""
-        banned = [
-            word[-1]
-            for word in self.sampling.bad_words
-            if len(word) == 1 or tuple(output[1 - len(word) :]) == word[:-1]
-        ]
-        too_early = len(output) < self.sampling.min_tokens
-        return [*banned, *self.eos_ids, *self.stop_token_ids] if too_early else banned
 
 
 class Logprob(Struct, frozen=True, array_like=True, gc=False):
@@ -158,6 +177,8 @@ class Step(Struct, frozen=True, omit_defaults=True, gc=False):
     count: int = 0
     embedding: bytes = b""
     """Little-endian float32, with `finish`."""
+    row: bytes = b""
+    """The next token's logprobs over the whole vocabulary, in the same form."""
 
 
 class EngineInfo(Struct, frozen=True):
@@ -174,6 +195,10 @@ class EngineInfo(Struct, frozen=True):
     max_concurrency: int | None = None
     """The most sequences that it should be given at once, unless the config says otherwise."""
     takes_images: bool = False
+    decoder_start: int | None = None
+    """For an encoder-decoder model, the token with which its decoder begins."""
+    cache_slots: int | None = None
+    """For how many sequences it can keep a prefix, if that is few."""
     architecture: str = ""
     """Equal for all weights of one model."""
 

@@ -39,6 +39,8 @@ class ReplicaSpec(Struct, frozen=True):
     options: Mapping[str, Any] = {}
     task: Task = "generate"
     processor_options: Mapping[str, Any] = {}
+    logits_processors: Mapping[str, str] = {}
+    """Import paths, by name."""
     revision: str | None = None
     context_length: int | None = None
     url: str | None = None

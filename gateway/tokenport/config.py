@@ -13,8 +13,18 @@ from pydantic import (
     model_validator,
 )
 
-from tokenport.config_values import Host, Label, LoraName, Origin, Secret, StoreUrl, Text
-from tokenport.sampling import SamplingFields, TokenIds
+from tokenport.config_values import (
+    Host,
+    ImportPath,
+    Label,
+    LoraName,
+    Origin,
+    Secret,
+    StoreUrl,
+    Text,
+)
+from tokenport.field_types import TokenIds
+from tokenport.sampling import SamplingFields
 from tokenport.validation import Fields, Path, Problem, first_problem, refusal, suggestion
 from tokenport_adapters.capabilities import CAPABILITIES, NEVER_APPROXIMATE
 from tokenport_adapters.protocol import PoolingMode, Task
@@ -32,6 +42,7 @@ class Limits(Fields):
     max_image_pixels: int = Field(25_000_000, gt=0, le=150_000_000)
     image_timeout: PositiveFloat = 10.0
     max_sequences: PositiveInt = 2048
+    max_beams: PositiveInt = 64
     max_queued_sequences: PositiveInt = 16_384
     max_top_logprobs: PositiveInt = 20
     max_logprob_entries: PositiveInt = 4_000_000
@@ -85,6 +96,7 @@ class ModelConfig(Fields):
     reasoning_parser: Literal["deepseek_r1", "qwen3", "mistral", "none"] | None = None
     processor_options: dict[str, Any] = Field(default={})
     loras: dict[LoraName, Text] = Field(default={})
+    logits_processors: dict[Text, ImportPath] = Field(default={})
     pooling: PoolingMode | None = None
     normalize: bool | None = None
     accept_token_ids: bool = False

@@ -21,6 +21,12 @@ def check_lora_name(name: str) -> str:
     return name
 
 
+def _check_import_path(path: str) -> str:
+    if not re.fullmatch(r"\w+(\.\w+)*[:.]\w+(\.\w+)*", path):
+        raise ValueError("should be an import path, such as my_package.module:MyProcessor")
+    return path
+
+
 def _check_key(key: str) -> str:
     if not (key.isascii() and key.isprintable()) or key != key.strip():
         raise ValueError(
@@ -57,6 +63,7 @@ def _check_store(url: str) -> str:
 
 Label = Annotated[Text, AfterValidator(_check_label)]
 LoraName = Annotated[str, AfterValidator(check_lora_name)]
+ImportPath = Annotated[str, AfterValidator(_check_import_path)]
 Secret = Annotated[Text, AfterValidator(_check_key)]
 Origin = Annotated[str, AfterValidator(_check_origin)]
 Host = Annotated[str, AfterValidator(_check_host)]

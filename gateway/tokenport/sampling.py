@@ -3,29 +3,23 @@
 import re
 from typing import Annotated, Self
 
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import Field, model_validator
 
+from tokenport.field_types import Count, Phrase, Priority, TokenIds
+from tokenport.transformers_fields import TransformersFields
 from tokenport.validation import Fields, refusal
 from tokenport_adapters.protocol import LogprobsMode
 
-Count = Annotated[int, Field(ge=0, le=2**31 - 1)]
-Priority = Annotated[int, Field(ge=-(2**63), le=2**63 - 1)]
-TokenIds = Annotated[list[Count], Field(fail_fast=True)]
-WeightVersion = (
-    Annotated[str, StringConstraints(pattern=r"^[!-~]{1,128}$")]
-    | Annotated[int, Field(ge=0, lt=2**63)]
-)
-_Phrase = Annotated[str, StringConstraints(min_length=1, max_length=4096)]
 _TOKEN_KEY = re.compile("[0-9]{1,10}")
 
 
-class SamplingFields(Fields):
+class SamplingFields(TransformersFields):
     max_tokens: Count | None = None
     """The most tokens to sample. Default: 16 for completions, the rest of the context for chat."""
     min_tokens: Count = 0
     """No end token is sampled, and no stop string counts, until there are this many tokens."""
     allowed_token_ids: Annotated[TokenIds, Field(min_length=1)] | None = None
-    bad_words: Annotated[list[_Phrase], Field(max_length=1024, fail_fast=True)] = Field(default=[])
+    bad_words: Annotated[list[Phrase], Field(max_length=1024, fail_fast=True)] = Field(default=[])
     """Words whose tokens may not be sampled in a row, with or without a leading space."""
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field(default={})
     repetition_penalty: float = Field(1.0, ge=1e-3, le=1e3)
@@ -44,7 +38,7 @@ class SamplingFields(Fields):
     epsilon_cutoff: float = Field(0.0, ge=0, lt=1)
     eta_cutoff: float = Field(0.0, ge=0, lt=1)
     seed: int | None = Field(None, ge=-(2**63), le=2**64 - 1)
-    stop: _Phrase | Annotated[list[_Phrase], Field(max_length=64, fail_fast=True)] | None = None
+    stop: Phrase | Annotated[list[Phrase], Field(max_length=64, fail_fast=True)] | None = None
     stop_token_ids: Annotated[TokenIds, Field(max_length=1024)] = Field(default=[])
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
@@ -74,6 +68,10 @@ class SamplingFields(Fields):
         if self.do_sample is False:
             self.temperature = 0.0
         return self
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
     def _alias(self, alias: str, name: str) -> None:
         if (value := getattr(self, alias)) is None:

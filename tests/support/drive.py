@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from tokenport_adapters.local.messages import Failure
 from tokenport_adapters.local.scheduler import Scheduler
+from tokenport_adapters.local.sequence import Toolkit
 
 
 @dataclass
@@ -21,7 +22,7 @@ class Outcome:
 
 class Driver:
     def __init__(self, runner):
-        self.scheduler = Scheduler(runner, self._receive)
+        self.scheduler = Scheduler(runner, self._receive, Toolkit())
         self.outcomes = defaultdict(Outcome)
         self.finished = []
         self._count = 0

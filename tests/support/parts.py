@@ -16,6 +16,7 @@ import pytest
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+T5 = "google/flan-t5-small"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 ROOT = Path(__file__).parents[2]
 CACHE = Path(os.environ.get("TOKENPORT_TEST_CACHE", Path.home() / ".cache" / "tokenport-tests"))

@@ -16,9 +16,11 @@ TEXTS = [
 
 class Reference:
     def __init__(self, folder):
-        from transformers import AutoModelForCausalLM
+        from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32").eval()
+        is_causal = not AutoConfig.from_pretrained(folder).is_encoder_decoder
+        kind = AutoModelForCausalLM if is_causal else AutoModelForSeq2SeqLM
+        self.model = kind.from_pretrained(folder, dtype="float32").eval()
 
     def logits(self, ids):
         """One row for each token: the logits of the token after it. No cache, no batch."""

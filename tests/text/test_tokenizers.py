@@ -6,7 +6,7 @@ from transformers import AutoTokenizer, LlamaTokenizer
 from transformers.tokenization_utils_base import generate_merges
 
 from tests.support.http import user
-from tests.support.parts import GPT2, SMOL, gguf, hub_model, llama_source
+from tests.support.parts import GPT2, SMOL, T5, gguf, hub_model, llama_source
 from tests.support.reference import TEXTS
 from tests.support.reference import tokenizer as reference_tokenizer
 from tokenport.config import ModelConfig
@@ -31,7 +31,6 @@ GGUF_VOCABULARIES += [
     "refact",
     "starcoder",
 ]
-T5 = "google/flan-t5-small"
 SAMPLES = [*TEXTS, " leading and trailing  ", "\n\n1  2\t3", "a" * 3000]
 
 

@@ -1,6 +1,7 @@
 """Seeded properties of the way from ids to text, against decoding everything at once."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -25,7 +26,7 @@ def read(ids, cuts, prompt=(2,), min_tokens=0, **fields):
     plan = Plan(
         [Prompt(list(prompt), "prompt", "a", [0])], [job], GenerationFields(**fields), Wanted()
     )
-    reader, deltas = OutputReader(plan, 0, VOCABULARY), []
+    reader, deltas = OutputReader(plan, 0, SimpleNamespace(vocabulary=VOCABULARY)), []
     for start, end in zip([0, *cuts], [*cuts, len(ids)], strict=True):
         logprobs = tuple(Logprob(-at, 1, []) for at in range(start, end))
         finish = "length" if end == len(ids) else None

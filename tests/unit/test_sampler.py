@@ -2,12 +2,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from msgspec.structs import replace
 from scipy import stats
 from scipy.special import softmax
 
 from tokenport_adapters.errors import EngineError, JobRefused
 from tokenport_adapters.local.logprobs import check_logits, score
-from tokenport_adapters.local.sampler import draw, sample
+from tokenport_adapters.local.sampler import draw
+from tokenport_adapters.local.sequence import Sequence, Toolkit
 from tokenport_adapters.protocol import Job, Sampling
 
 SIZE = 700
@@ -23,6 +25,16 @@ PROCESSORS = {
     "typical_p": transformers.TypicalLogitsWarper,
     "epsilon_cutoff": transformers.EpsilonLogitsWarper,
     "eta_cutoff": transformers.EtaLogitsWarper,
+    "no_repeat_ngram_size": transformers.NoRepeatNGramLogitsProcessor,
+    "suppress_tokens": transformers.SuppressTokensLogitsProcessor,
+    "bad_words_ids": lambda words: transformers.NoBadWordsLogitsProcessor(list(map(list, words))),
+    "sequence_bias": lambda pairs: transformers.SequenceBiasLogitsProcessor(dict(pairs)),
+    "encoder_repetition_penalty": lambda penalty: (
+        transformers.EncoderRepetitionPenaltyLogitsProcessor(penalty, torch.tensor([PROMPT]))
+    ),
+    "exponential_decay_length_penalty": lambda decay: transformers.ExponentialDecayLengthPenalty(
+        decay, 2, len(PROMPT)
+    ),
     "bad_words": lambda words: transformers.NoBadWordsLogitsProcessor(
         [list(word) for word in words]
     ),
@@ -45,6 +57,12 @@ SETTINGS = [
     {"eta_cutoff": 0.01},
     {"bad_words": ((20,), (11, 21), (3, 11, 22), (4, 23))},
     {"logit_bias": ((7, 2.5), (8, -4.0))},
+    *({"no_repeat_ngram_size": size} for size in (1, 2, 3, 20)),
+    {"suppress_tokens": (0, 699)},
+    {"bad_words_ids": ((20,), (9, 11, 3, 11, 22), (4, 23))},
+    {"sequence_bias": (((7,), 200.0), ((11, 7), -199.0), ((9, 11, 3, 11, 8), 2.0), ((4, 9), 5.0))},
+    {"encoder_repetition_penalty": 1.8, "repetition_penalty": 1.2},
+    *({"exponential_decay_length_penalty": (start, 1.6)} for start in (0, 2, 3)),
     # Written in the order in which they apply.
     {
         "logit_bias": ((5, 6.0),),
@@ -60,6 +78,11 @@ SETTINGS = [
 ]
 
 
+def sample(logits, job, output):
+    step = Sequence(0, replace(job, output=tuple(output)), Toolkit()).sample(logits, logits)
+    return step.ids[0], *step.logprobs
+
+
 def random_logits(seed):
     generator = np.random.default_rng(seed)
     return (generator.normal(size=SIZE) * generator.uniform(0.5, 4)).astype(np.float32)
@@ -67,6 +90,7 @@ def random_logits(seed):
 
 def processed(logits, **settings):
     job = Job(PROMPT, 9, sampling=Sampling(**settings), logprobs=SIZE, logprobs_mode="processed")
+    job = replace(job, eos_ids=(2,))
     return np.array([value for _, value in sorted(sample(logits, job, OUTPUT)[1].top)])
 
 

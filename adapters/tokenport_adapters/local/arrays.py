@@ -26,6 +26,11 @@ def copy_as_float64(array: Array) -> Array:
     return xp.asarray(array, dtype=xp.float64, copy=True)
 
 
+def as_bytes(row: Array) -> bytes:
+    """Little-endian float32."""
+    return np.asarray(row if isinstance(row, np.ndarray) else row.cpu(), "<f4").tobytes()
+
+
 def descending(row: Array) -> Array:
     if isinstance(row, np.ndarray):
         return np.sort(row)[::-1]

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from tokenport_adapters.capabilities import CAPABILITIES
 from tokenport_adapters.errors import JobNotStarted, LoadError
 from tokenport_adapters.local.connection import WorkerConnection
 from tokenport_adapters.local.messages import AddLora, Load, RemoveLora
@@ -28,18 +27,18 @@ class Library:
     """What differs between local engines. The two checks block, and run in the gateway."""
 
     loader: str
+    capabilities: frozenset[str]
     inspect_weights: Callable[[str, EngineInfo], Files]
     inspect_lora: Callable[[str], Files]
 
 
 class LocalEngine:
     local = True
-    capabilities = CAPABILITIES
 
     def __init__(self, library: Library, spec: ReplicaSpec, options: LocalOptions) -> None:
         self.status = Status("loading")
         self.info: EngineInfo | None = None
-        self._library = library
+        self._library, self.capabilities = library, library.capabilities
         self._load, self._files = Load(library.loader, spec), Files.at(spec.source)
         self._step_timeout = options.step_timeout
         self._codec: Codec | None = None
@@ -107,12 +106,14 @@ class LocalEngine:
             assert info
             files.check_unchanged()
             if load.spec.is_update:
-                await probe(worker.generate, load.spec.task)
+                await probe(worker.generate, info, load.spec.task)
         except BaseException:
             await worker.close(_DIED)
             raise
         self._load, self._files, self.info = load, files, info
-        self.capabilities = CAPABILITIES - (set() if info.takes_images else {"image_url"})
+        self.capabilities = self._library.capabilities - (
+            set() if info.takes_images else {"image_url"}
+        )
         self.status = Status("ready")
 
     async def _stop_supervising(self) -> None:

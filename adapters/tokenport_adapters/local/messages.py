@@ -1,9 +1,11 @@
 """What the gateway and a worker say to each other. A key names one sequence."""
 
+import logging
 from typing import NamedTuple
 
 from msgspec import Struct
 
+from tokenport_adapters.errors import EngineError, JobRefused
 from tokenport_adapters.guide import Pieces
 from tokenport_adapters.protocol import EngineInfo, Job, Step
 from tokenport_adapters.registry import ReplicaSpec
@@ -48,6 +50,13 @@ class Failure(NamedTuple):
     message: str
     refused: bool = False
     """The job is at fault, not the engine."""
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        if isinstance(error, EngineError):
+            return cls(str(error), refused=isinstance(error, JobRefused))
+        logging.getLogger(__name__).error("sampling failed", exc_info=error)
+        return cls(f"sampling raised {type(error).__name__}")
 
 
 Change = Load | AddLora | RemoveLora

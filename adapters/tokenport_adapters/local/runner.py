@@ -18,6 +18,8 @@ class Feed:
     """For how many of the last tokens logits are wanted."""
     media: tuple[Media, ...] = ()
     """Only in a feed that starts at 0 and holds all their tokens."""
+    encoder: tuple[int, ...] = ()
+    wants_states: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +45,8 @@ class Runner(Protocol):
     info: EngineInfo
     capacity: Capacity
     loras: Loras
+    states: dict[int, Array]
+    """By slot, the last hidden states of the tokens of the latest feeds that wanted them."""
 
     def forward(self, feeds: list[Feed]) -> list[Array]:
         """Float32 logits for each feed, `outputs` rows by vocabulary, valid until the next call."""

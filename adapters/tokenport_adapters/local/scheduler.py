@@ -4,13 +4,13 @@ import logging
 from bisect import insort
 from collections.abc import Callable
 
-from tokenport_adapters.errors import EngineError, JobRefused
-from tokenport_adapters.guide import Lexicon
 from tokenport_adapters.local.arrays import Array
+from tokenport_adapters.local.conductor import Conductor
 from tokenport_adapters.local.messages import Failure, Report
 from tokenport_adapters.local.runner import Feed, Runner
-from tokenport_adapters.local.sequence import Sequence
+from tokenport_adapters.local.sequence import Sequence, Toolkit
 from tokenport_adapters.local.slots import Slot, Slots, common_prefix
+from tokenport_adapters.local.steering import Read, is_steered
 from tokenport_adapters.protocol import Job, Step
 
 log = logging.getLogger(__name__)
@@ -20,8 +20,8 @@ _WORTH_WAITING = 16
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, send: Callable[[Report], None]) -> None:
-        self.lexicon: Lexicon | None = None
+    def __init__(self, runner: Runner, send: Callable[[Report], None], toolkit: Toolkit) -> None:
+        self._toolkit, self._conductor = toolkit, Conductor(runner.capacity.slots)
         self._runner = runner
         self._send = send
         self._slots = Slots(runner)
@@ -34,24 +34,29 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return bool(self._sequences)
+        return bool(self._sequences) or self._conductor.busy
 
     def submit(self, key: int, job: Job) -> None:
-        sequence = Sequence(key, job, self.lexicon)
+        sequence = Sequence(key, job, self._toolkit)
         if sequence.first_row >= sequence.goal:
             self._report.append((key, Step(finish="length")))
+        elif is_steered(job):
+            self._conductor.submit(sequence, self._report)
         else:
             self._sequences[key] = sequence
+            self._unannounced.append(sequence)
             self._enqueue(sequence)
 
     def cancel(self, key: int) -> None:
         if sequence := self._sequences.pop(key, None):
-            if sequence in self._running:
-                self._slots.release(self._running.pop(sequence))
-            else:
-                self._waiting.remove(sequence)
+            self._drop(sequence)
+        else:
+            for read in self._conductor.cancel(key):
+                self._drop(read)
 
     def step(self) -> None:
+        for read in self._conductor.advance(self._report):
+            self._enqueue(read)
         self._make_room()
         feeds = self._plan()
         self._slots.limit_idle(self._free_tokens())
@@ -73,7 +78,12 @@ class Scheduler:
 
     def _enqueue(self, sequence: Sequence) -> None:
         insort(self._waiting, sequence, key=lambda waiting: waiting.rank)
-        self._unannounced.append(sequence)
+
+    def _drop(self, sequence: Sequence) -> None:
+        if sequence in self._running:
+            self._slots.release(self._running.pop(sequence))
+        elif sequence in self._waiting:
+            self._waiting.remove(sequence)
 
     def _free_tokens(self) -> int:
         return self._runner.capacity.cache_tokens - sum(each.goal for each in self._running)
@@ -84,6 +94,7 @@ class Scheduler:
             latest = max(self._running, key=lambda sequence: sequence.rank)
             self._slots.release(self._running.pop(latest))
             self._enqueue(latest)
+            self._unannounced.append(latest)
 
     def _plan(self) -> dict[Sequence, Feed]:
         """Spends the step's tokens on those that decode, then on prompts, then on newcomers."""
@@ -104,7 +115,8 @@ class Scheduler:
         media = sequence.job.media if start < sequence.media_end else ()
         end = sequence.media_end if media else min(sequence.goal, start + budget)
         outputs = max(0, end - max(start, sequence.first_row))
-        return Feed(slot.index, start, sequence.tokens[start:end], outputs, media)
+        tokens, wants_states = sequence.tokens[start:end], sequence.states_from is not None
+        return Feed(slot.index, start, tokens, outputs, media, sequence.job.encoder, wants_states)
 
     def _admit(self) -> Sequence | None:
         if not self._waiting or not self._slots.idle:
@@ -113,7 +125,7 @@ class Scheduler:
         # Those that run need a token more each at the very next step.
         if sequence.goal + len(self._running) > self._free_tokens():
             return None
-        reusable, salt = sequence.tokens[: sequence.first_row], sequence.job.cache_key
+        reusable, salt = sequence.reusable, sequence.job.cache_key
         if self._prefix_is_coming(reusable, salt):
             return None
         slot = self._running[self._waiting.pop(0)] = self._slots.take(reusable, salt)
@@ -139,38 +151,46 @@ class Scheduler:
         self._unannounced.clear()
 
     def _run(self, lora: str, feeds: dict[Sequence, Feed]) -> None:
+        slots = {sequence: self._running[sequence] for sequence in feeds}
         try:
             self.use_lora(lora)
             outputs = self._runner.forward(list(feeds.values()))
         except Exception as error:
             log.exception("the forward pass failed")
-            for sequence in feeds:
-                self._fail(sequence, Failure(f"the forward pass raised {type(error).__name__}"))
+            for slot in slots.values():
+                self._slots.clear(slot)
+            for key in {sequence.key for sequence in feeds}:
+                self._fail(key, Failure(f"the forward pass raised {type(error).__name__}"))
             return
         for (sequence, feed), logits in zip(feeds.items(), outputs, strict=True):
-            self._running[sequence].tokens += feed.tokens
+            if sequence not in self._running:
+                # Another read of the same job has failed, and this slot's cache ran ahead.
+                self._slots.clear(slots[sequence])
+                continue
+            slots[sequence].tokens += feed.tokens
+            if feed.wants_states and isinstance(sequence, Read):
+                sequence.note_states(feed, self._runner.states[feed.slot])
             if feed.outputs:
                 self._advance(sequence, logits, feed.start + len(feed.tokens))
 
     def _advance(self, sequence: Sequence, logits: Array, end: int) -> None:
         try:
             step = sequence.advance(logits, end)
-        except EngineError as error:
-            self._fail(sequence, Failure(str(error), refused=isinstance(error, JobRefused)))
-            return
         except Exception as error:
             # One job's fault must not take the worker, and every other job, with it.
-            log.exception("sampling failed")
-            self._fail(sequence, Failure(f"sampling raised {type(error).__name__}"))
+            self._slots.clear(self._running[sequence])
+            self._fail(sequence.key, Failure.of(error))
+            return
+        if isinstance(sequence, Read):
+            self._drop(sequence)
             return
         self._report.append((sequence.key, step))
         if step.finish:
             self.cancel(sequence.key)
 
-    def _fail(self, sequence: Sequence, failure: Failure) -> None:
-        self._slots.clear(self._running[sequence])
-        self.cancel(sequence.key)
-        self._report.append((sequence.key, failure))
+    def _fail(self, key: int, failure: Failure) -> None:
+        self.cancel(key)
+        self._report.append((key, failure))
 
     def _flush(self) -> None:
         report, self._report = self._report, []

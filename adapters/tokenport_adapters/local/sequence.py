@@ -1,22 +1,37 @@
 """One job inside the worker: which logits it still needs, and what it makes of them."""
 
+import math
+from dataclasses import dataclass, field
 from functools import cached_property
 
+from msgspec.structs import replace
+
+from tokenport_adapters.errors import no_token_left
 from tokenport_adapters.guide import Guide, Lexicon
-from tokenport_adapters.local.arrays import Array, log_softmax
+from tokenport_adapters.local.adjust import adjust
+from tokenport_adapters.local.arrays import Array, as_bytes, beside, copy_as_float64, log_softmax
 from tokenport_adapters.local.logprobs import alternatives, check_logits, score
-from tokenport_adapters.local.sampler import sample
+from tokenport_adapters.local.processors import Factories, Processors
+from tokenport_adapters.local.sampler import choose
 from tokenport_adapters.protocol import FinishReason, Job, Logprob, Step
 
 
+@dataclass(slots=True)
+class Toolkit:
+    """What the worker has for all its sequences."""
+
+    lexicon: Lexicon | None = None
+    processors: Factories = field(default_factory=dict)
+
+
 class Sequence:
-    def __init__(self, key: int, job: Job, lexicon: Lexicon | None) -> None:
-        self.key = key
-        self.job = job
+    states_from: int | None = None
+
+    def __init__(self, key: int, job: Job, toolkit: Toolkit) -> None:
+        self.key, self.job, self.toolkit = key, job, toolkit
         self.tokens = [*job.prompt, *job.output]
         self.media_end = job.media[-1].end if job.media else 0
-        self._lexicon = lexicon
-        self._output = list(job.output)
+        self.output = list(job.output)
         self._unscored = job.scoring.start if job.scoring else len(job.prompt)
         self._samples = len(job.output) < job.max_tokens
         self._next_count = job.scoring.next if job.scoring else 0
@@ -36,11 +51,19 @@ class Sequence:
         """The first position whose logits are needed, so all before it may come from a cache."""
         return (self._unscored if self._unscored < len(self.job.prompt) else len(self.tokens)) - 1
 
+    @property
+    def reusable(self) -> list[int]:
+        return self.tokens[: self.first_row if self.states_from is None else self.states_from]
+
+    @cached_property
+    def _processors(self) -> Processors:
+        return Processors(self.toolkit.processors, self.job)
+
     @cached_property
     def _guide(self) -> Guide:
         """Not made before it is needed, since thousands of sequences may be waiting."""
-        assert self._lexicon
-        return Guide(self._lexicon, self.job)
+        assert self.toolkit.lexicon
+        return Guide(self.toolkit.lexicon, self.job)
 
     def advance(self, logits: Array, end: int) -> Step:
         """Uses the logits of the positions just before `end`."""
@@ -52,14 +75,35 @@ class Sequence:
         likeliest = None
         if job.scoring and self._next_count:
             last = log_softmax(logits[-1:], job.scoring.temperature)
+            if job.scoring.for_beam:
+                return Step(finish="length", row=as_bytes(last[0]))
             likeliest, self._next_count = alternatives(last, self._next_count)[0], 0
         if not self._samples:
             return Step(scores=scores, next=likeliest, finish="length")
-        forbidden = self._guide.forbidden(self._output, logits.shape[-1]) if job.grammar else None
-        token, logprob = sample(logits[-1], job, self._output, forbidden)
+        step = self.sample(logits[-1], logits[-1])
+        return replace(step, scores=scores, next=likeliest) if scores or likeliest else step
+
+    def sample(self, logits: Array, guided: Array) -> Step:
+        """The choice starts from `guided`, and raw logprobs are those of `logits`."""
+        return self.append(*choose(logits, self.scores(guided), self.job, len(self.output)))
+
+    def scores(self, logits: Array) -> Array:
+        """The next token's, after all that comes before the temperature."""
+        job, scores = self.job, copy_as_float64(logits)
+        adjust(scores, job, self.output)
+        if job.sampling.logits_processors:
+            scores = self._processors.apply(scores, self.output)
+        if job.grammar:
+            forbidden = self._guide.forbidden(self.output, len(scores))
+            scores[beside(scores, forbidden, "bool")] = -math.inf
+        if scores.max() == -math.inf:
+            raise no_token_left(len(self.output))
+        return scores
+
+    def append(self, token: int, logprob: Logprob | None) -> Step:
         self.tokens.append(token)
-        self._output.append(token)
-        return Step((token,), (logprob,) if logprob else (), scores, likeliest, self._finish(token))
+        self.output.append(token)
+        return Step((token,), (logprob,) if logprob else (), finish=self._finish(token))
 
     def _score(self, logits: Array, end: int) -> tuple[Logprob, ...]:
         scoring, targets = self.job.scoring, self.job.prompt[self._unscored : end + 1]
@@ -71,4 +115,4 @@ class Sequence:
     def _finish(self, token: int) -> FinishReason | None:
         if self.job.ends_at(token):
             return "stop"
-        return "length" if len(self._output) >= self.job.max_tokens else None
+        return "length" if len(self.output) >= self.job.max_tokens else None

@@ -17,7 +17,9 @@ from tokenport_adapters.errors import LoadError
 from tokenport_adapters.guide import Lexicon, Pieces
 from tokenport_adapters.local.embedder import EmbeddingScheduler
 from tokenport_adapters.local.messages import AddLora, Change, Command, Done, Load, Refused, Submit
+from tokenport_adapters.local.processors import import_processors
 from tokenport_adapters.local.scheduler import Scheduler
+from tokenport_adapters.local.sequence import Toolkit
 from tokenport_adapters.protocol import EngineInfo
 
 _LONGEST_CAUSE = 1000
@@ -51,7 +53,7 @@ class Worker:
         self._channel = channel
         self._runner: Any = None
         self._scheduler: Scheduler | EmbeddingScheduler | None = None
-        self._lexicon: Lexicon | None = None
+        self._toolkit = Toolkit()
 
     def run(self, inbox: SimpleQueue[list[Command]]) -> None:
         while True:
@@ -67,8 +69,7 @@ class Worker:
         if isinstance(command, Change):
             self._channel.send(self._answer(command))
         elif isinstance(command, Pieces):
-            self._lexicon = Lexicon(command)
-            self._share_lexicon()
+            self._toolkit.lexicon = Lexicon(command)
         elif self._scheduler and isinstance(command, Submit):
             self._scheduler.submit(command.key, command.job)
         elif self._scheduler:
@@ -94,16 +95,14 @@ class Worker:
         """The old weights go first, since a GPU seldom has room for both."""
         self._runner = self._scheduler = None
         gc.collect()
+        self._toolkit.processors = import_processors(load.spec.logits_processors)
         self._runner = pkgutil.resolve_name(load.loader)(load.spec)
-        kind = EmbeddingScheduler if load.spec.task == "embed" else Scheduler
-        self._scheduler = kind(self._runner, self._channel.send)
-        self._share_lexicon()
+        if load.spec.task == "embed":
+            self._scheduler = EmbeddingScheduler(self._runner, self._channel.send)
+        else:
+            self._scheduler = Scheduler(self._runner, self._channel.send, self._toolkit)
         info: EngineInfo = self._runner.info
-        return replace(info, weight_version=load.version)
-
-    def _share_lexicon(self) -> None:
-        if isinstance(self._scheduler, Scheduler):
-            self._scheduler.lexicon = self._lexicon
+        return replace(info, weight_version=load.version, cache_slots=self._runner.capacity.slots)
 
 
 if __name__ == "__main__":

@@ -19,18 +19,21 @@ from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from tokenport_adapters.errors import EngineError, no_token_left
 from tokenport_adapters.guide import Guide
-from tokenport_adapters.protocol import Alternatives, EngineInfo, Job, Logprob, Step
+from tokenport_adapters.protocol import Alternatives, EngineInfo, Job, Logprob, Sampling, Step
 from tokenport_adapters.registry import Adapter, ReplicaSpec
 from tokenport_adapters.remote import vocabulary
 from tokenport_adapters.remote.engine import RemoteEngine, call_seed
 from tokenport_adapters.remote.http import HttpClient
+from tokenport_adapters.rules import banned_after, biases_after, forced_positions, unchanged_for
 
 CAPABILITIES = frozenset(
     {
         *("bad_words", "min_tokens", "logit_bias", "repetition_penalty"),
         *("min_p", "top_k", "top_p", "typical_p", "seed", "ignore_eos", "stop_token_ids"),
         *("return_token_ids", "logprobs", "top_logprobs", "prompt_logprobs", "next", "resume"),
-        *("structured_outputs", "resume+grammar"),
+        *("structured_outputs", "resume+grammar", "eos_token_id", "sequence_bias"),
+        *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "no_repeat_ngram_size"),
+        *("forced_bos_token_id", "forced_eos_token_id", "forced_decoder_ids"),
     }
 )
 # Every setting that the server's own flags could otherwise change.
@@ -120,12 +123,15 @@ class LlamaServerEngine(RemoteEngine):
             "unknown",
             # One sequence a slot, or they would push each other's prompts out between calls.
             max_concurrency=properties.total_slots,
+            cache_slots=properties.total_slots,
         )
 
     def out_of_range(self, job: Job) -> dict[str, str]:
         is_full = self.info and len(job.prompt) >= self.info.context_length
         if is_full and job.scoring and job.scoring.next:
             return {"next": "cannot look past a prompt that fills its context"}
+        if len(job.sampling.forced_eos_token_id) > 1:
+            return {"forced_eos_token_id": "takes one forced_eos_token_id"}
         return {}
 
     def sample(self, job: Job) -> AsyncGenerator[Step, None]:
@@ -147,8 +153,8 @@ class LlamaServerEngine(RemoteEngine):
     def _masking_biases(self, job: Job, guide: Guide) -> list[tuple[int, float | bool]]:
         assert self.info
         forbidden = guide.forbidden(job.output, self.info.vocab_size)
-        forbidden[job.banned_after(job.output)] = True
-        allowed, own = np.flatnonzero(~forbidden).tolist(), dict(job.sampling.logit_bias)
+        forbidden[banned_after(job, job.output)] = True
+        allowed, own = np.flatnonzero(~forbidden).tolist(), biases_after(job, job.output)
         if not allowed:
             raise no_token_left(len(job.output))
         sampling = job.sampling
@@ -185,17 +191,14 @@ class LlamaServerEngine(RemoteEngine):
 
     def _sampling(self, job: Job) -> dict[str, Any]:
         sampling, done = job.sampling, len(job.output)
-        count = min(job.max_tokens - done, self._options.tokens_per_call)
-        banned = job.banned_after(job.output)
-        # The bans hold for a whole call, so a call ends where they could change.
-        if any(len(word) > 1 for word in sampling.bad_words):
-            count = 1
-        elif done < sampling.min_tokens:
-            count = min(count, sampling.min_tokens - done)
+        # The biases hold for a whole call, so a call ends where they could change.
+        count = min(unchanged_for(job), self._options.tokens_per_call)
         biases: dict[int, float | bool] = {
-            **dict(sampling.logit_bias),
-            **dict.fromkeys(banned, False),
+            **biases_after(job, job.output),
+            **dict.fromkeys(banned_after(job, job.output), False),
         }
+        if forced := forced_positions(job).get(done):
+            biases, sampling = {forced[0]: _FORCING_BIAS}, Sampling(temperature=0)
         same_names = ["temperature", "min_p", "top_k", "top_p", "typical_p"]
         # These two count the prompt as well, so they reach here only when approximated.
         same_names += ["frequency_penalty", "presence_penalty"]

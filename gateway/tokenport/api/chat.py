@@ -34,7 +34,7 @@ async def chat(exchange: Exchange, request: ChatRequest) -> None:
     work = partial(_plan, target, request, pictures, exchange.service.grammars)
     blocks = bool(request.constrained_by or pictures)
     plan = await exchange.prepare(target, work, request.candidates, blocks)
-    lease = await exchange.admit(target, plan.jobs, request.weight_version)
+    lease = await exchange.admit(target, plan.demands, request.weight_version)
     await ChatResponder(target, request, plan, lease).send(exchange)
 
 

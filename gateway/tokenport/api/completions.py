@@ -28,7 +28,7 @@ async def complete(exchange: Exchange, request: CompletionRequest) -> None:
     target = exchange.hold(request.model)
     work = partial(_plan, target, request, exchange.service.grammars)
     plan = await exchange.prepare(target, work, request.candidates, bool(request.constrained_by))
-    lease = await exchange.admit(target, plan.jobs, request.weight_version)
+    lease = await exchange.admit(target, plan.demands, request.weight_version)
     await CompletionResponder(target, request, plan, lease).send(exchange)
 
 

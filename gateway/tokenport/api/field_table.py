@@ -12,6 +12,8 @@ _LABELS = {
     "structured_outputs": "`structured_outputs`, `response_format`, required or strict tools",
     "resume+grammar": "The same, under a grammar (`resume+grammar`)",
     "lora": "A LoRA adapter (`model: name:lora`)",
+    "encoder_decoder": "An encoder-decoder model",
+    "next": "`next`, and so [beam search](decoding.md#beams)",
     "embeddings": "`/v1/embeddings`",
     "pooling": "A model's `pooling`, where its own files say otherwise or nothing",
     "resume": "[Taking over a stream](routing.md#failover) (`resume`)",
@@ -27,7 +29,8 @@ capabilities.
 
 {table}
 
-The gateway itself handles these, so they work on every engine, though `best_of` needs `logprobs`:
+The gateway itself handles these, so they work on every engine, though `best_of` needs `logprobs`
+and the fields of beam search need `next`:
 {everywhere}.
 
 These are accepted and have no effect: {ignored}.

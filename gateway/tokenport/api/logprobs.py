@@ -1,5 +1,7 @@
 """POST /v1/logprobs"""
 
+from msgspec.structs import replace
+
 from tokenport.api import replies
 from tokenport.api.exchange import Exchange, render_all
 from tokenport.api.inputs import each_prompt
@@ -83,17 +85,21 @@ def _jobs(model: Model, request: LogprobsRequest, passages: list[Passage], lora:
             temperature=request.temperature or 1.0,
             next=model.vocab_size if request.next == -1 else request.next,
         )
-        jobs.append(
-            Job(
-                passage.ids,
-                0,
-                scoring=scoring,
-                lora=lora,
-                cache_salt=request.cache_salt,
-                priority=request.priority,
-            )
-        )
+        job = Job(passage.ids, 0, scoring=scoring, lora=lora, cache_salt=request.cache_salt)
+        jobs.append(_split(model, replace(job, priority=request.priority), passage.encoded))
     return jobs
+
+
+def _split(model: Model, job: Job, encoded: int) -> Job:
+    """For an encoder-decoder model, the decoder's start token takes the prompt's place."""
+    if (start := model.decoder_start) is None or job.scoring is None:
+        return job
+    if job.scoring.start < encoded or (len(job.prompt) == encoded and not job.scoring.next):
+        message = "An encoder-decoder model scores only continuations, and not its prompt."
+        raise ApiError(message, "continuations", code="unsupported_parameter")
+    scoring = replace(job.scoring, start=job.scoring.start - encoded + 1)
+    encoder, output = tuple(job.prompt[:encoded]), job.prompt[encoded:]
+    return replace(job, prompt=[start, *output], encoder=encoder, scoring=scoring)
 
 
 def _render(

@@ -9,8 +9,8 @@ from pydantic import Field, model_validator
 
 from tokenport.api.body import parse_object
 from tokenport.errors import ApiError, shorten
+from tokenport.field_types import TokenIds
 from tokenport.generation.model import Model
-from tokenport.sampling import TokenIds
 from tokenport.text.chat import Conversation
 from tokenport.validation import Fields, refusal
 

@@ -33,6 +33,7 @@ class Choice(Struct, kw_only=True):
     stop_reason: str | int | UnsetType | None = UNSET
     replica: str | UnsetType = UNSET
     weight_version: str | UnsetType = UNSET
+    score: float | UnsetType = UNSET
     token_ids: list[int] | UnsetType = UNSET
 
 

@@ -7,16 +7,10 @@ from pydantic import Field, PositiveInt, model_validator
 from tokenport.api.messages import Messages
 from tokenport.api.structured import StructureFields
 from tokenport.api.tools import ToolFields
+from tokenport.field_types import Count, Ignored, Priority, TokenIds, Unavailable, WeightVersion
 from tokenport.generation.dialogue import Ending
 from tokenport.generation.prepare import Wanted
-from tokenport.sampling import (
-    Count,
-    GenerationFields,
-    Priority,
-    SchedulingFields,
-    TokenIds,
-    WeightVersion,
-)
+from tokenport.sampling import GenerationFields, SchedulingFields
 from tokenport.validation import Fields, refusal
 
 Some = Field(min_length=1, fail_fast=True)
@@ -24,8 +18,6 @@ Prompts = (
     str | Annotated[TokenIds, Some] | Annotated[list[str], Some] | Annotated[list[TokenIds], Some]
 )
 Tools = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
-Ignored = Annotated[Any, Field(description="Accepted, and without effect on the answer.")]
-Unavailable = Annotated[Any, Field(description="Refused, unless its value asks for nothing.")]
 
 # OpenAI's fields for what the gateway does not do, each with the values that ask for nothing.
 _HARMLESS: dict[str, list[Any]] = {

@@ -73,6 +73,8 @@ class Responder(ABC):
             fields["finish_reason"], fields["stop_reason"] = delta.finish_reason, delta.stop_reason
             fields["replica"] = delta.replica
             fields["weight_version"] = self._lease.weight_version
+        if delta.score is not None:
+            fields["score"] = delta.score
         return fields
 
     def prompt_fields(self, first: Delta) -> dict[str, Any]:

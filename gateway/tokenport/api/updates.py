@@ -10,11 +10,11 @@ from tokenport.api import replies
 from tokenport.api.exchange import Exchange
 from tokenport.config_values import check_lora_name
 from tokenport.errors import ApiError, shorten
+from tokenport.field_types import WeightVersion
 from tokenport.generation.catalog import find_lora
 from tokenport.generation.model import Model
 from tokenport.routing.desired import Lora, Release, Sources
 from tokenport.routing.replica import Replica
-from tokenport.sampling import WeightVersion
 from tokenport.validation import Fields, refusal
 from tokenport_adapters.errors import LoadError
 

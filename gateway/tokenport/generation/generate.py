@@ -4,16 +4,22 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from statistics import fmean
 
+from tokenport.errors import ApiError
 from tokenport.generation.abort import ABORTED
 from tokenport.generation.merge import merge
 from tokenport.generation.model import Model
-from tokenport.generation.output import Delta, OutputReader
+from tokenport.generation.output import Delta, OutputReader, end_test
 from tokenport.generation.prepare import Plan
+from tokenport.generation.search.searching import Searching
 from tokenport.routing.failover import START_OVER, Run
 from tokenport.routing.lease import Lease
+from tokenport_adapters.protocol import Step
 
 
 def generate(model: Model, plan: Plan, lease: Lease) -> AsyncGenerator[list[Delta], None]:
+    if plan.search:
+        firsts = range(0, len(plan.jobs), plan.fields.n)
+        return merge([_search(model, plan, first, lease) for first in firsts])
     return merge([_sequence(model, plan, index, lease) for index in range(len(plan.jobs))])
 
 
@@ -41,19 +47,20 @@ async def collect(model: Model, plan: Plan, lease: Lease) -> list[Delta]:
 async def _sequence(
     model: Model, plan: Plan, index: int, lease: Lease
 ) -> AsyncGenerator[Delta, None]:
-    run = Run(lease, plan.jobs[index], plan.wanted.stream)
-    vocabulary = model.text.tokenizer.vocabulary
+    run, max_time = Run(lease, plan.jobs[index], plan.wanted.stream), plan.fields.max_time
     source = plan.aborts[index].guard(run.steps()) if plan.aborts else run.steps()
-    reader = OutputReader(plan, index, vocabulary)
+    reader = OutputReader(plan, index, model.text.tokenizer)
     async with aclosing(source) as steps:
         async for step in steps:
             if step is START_OVER:
-                reader = OutputReader(plan, index, vocabulary)
+                reader = OutputReader(plan, index, model.text.tokenizer)
             elif delta := reader.feed(step):
                 if step is ABORTED:
                     delta.finish_reason, delta.stop_reason = "abort", None
                     break
                 run.use(delta.count)
+                if max_time is not None and not delta.finish_reason and run.seconds > max_time:
+                    reader.cut_short(delta)
                 if delta.finish_reason:
                     break
                 yield delta
@@ -62,6 +69,38 @@ async def _sequence(
     delta.cached = run.cached
     delta.replica = run.where if step is ABORTED else run.finish()
     yield delta
+
+
+async def _search(
+    model: Model, plan: Plan, first: int, lease: Lease
+) -> AsyncGenerator[Delta, None]:
+    """A prompt's `n` results, each whole, since the best are known only at the end."""
+    assert plan.search
+    tokenizer, indexes = model.text.tokenizer, range(first, first + plan.fields.n)
+    has_ended = end_test(plan, first, tokenizer.vocabulary)
+    searching = Searching(plan.jobs[first], plan.search, lease, model.vocab_size, has_ended)
+    source = searching.steps(plan.fields.max_time)
+    for abort in plan.aborts[first : indexes.stop]:
+        source = abort.guard(source)
+    async with aclosing(source) as steps:
+        async for step in steps:
+            if step.finish:
+                break
+    results = searching.results()
+    if len(results) < len(indexes) and step is not ABORTED:
+        raise ApiError(
+            f"The search found {len(results)} results, not {len(indexes)}: the bans, forced words "
+            "and limits of length or time leave no more."
+        )
+    for rank, index in enumerate(indexes):
+        beam, score = results[rank] if rank < len(results) else (None, None)
+        whole = Step(beam.ids, beam.logprobs, finish="length") if beam else ABORTED
+        delta = OutputReader(plan, index, tokenizer).feed(whole)
+        assert delta
+        delta.score, delta.replica = score, searching.replica
+        if step is ABORTED:
+            delta.finish_reason, delta.stop_reason = "abort", None
+        yield delta
 
 
 def _mean_logprob(output: Delta) -> float:

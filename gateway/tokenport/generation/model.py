@@ -72,8 +72,14 @@ class Model:
     def vocab_size(self) -> int:
         return min(info.vocab_size for info in self._infos())
 
+    @property
+    def decoder_start(self) -> int | None:
+        """None unless it is an encoder-decoder model."""
+        starts = (info.decoder_start for info in self._infos())
+        return next((start for start in starts if start is not None), None)
+
     def check_ids(self, ids: Iterable[int], param: str) -> None:
-        if (highest := max(ids, default=0)) >= (size := self.vocab_size):
+        if (highest := max(ids, default=0)) and highest >= (size := self.vocab_size):
             message = f"{param} holds token id {highest}, but this model's ids end at {size - 1}."
             raise ApiError(message, param)
 

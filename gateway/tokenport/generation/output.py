@@ -1,5 +1,6 @@
 """Turns one sequence's steps into text, and decides where it ends."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct
@@ -9,6 +10,7 @@ from tokenport.text.decoder import TextDecoder
 from tokenport.text.reply.calls import Call
 from tokenport.text.reply.shape import ReplyParser
 from tokenport.text.stop import StopFilter
+from tokenport.text.tokenizer import Tokenizer
 from tokenport.text.vocabulary import Vocabulary
 from tokenport_adapters.protocol import FinishReason, Logprob, Step
 
@@ -35,6 +37,8 @@ class Delta(Struct):
     """In the last delta: where the sequence ended."""
     cached: int | None = None
     """In the last delta: the prompt tokens that came from a cache, if the engine says."""
+    score: float | None = None
+    """A beam's."""
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text
@@ -52,18 +56,16 @@ class Delta(Struct):
 class OutputReader:
     """The result does not depend on how the engine cuts the ids into steps."""
 
-    def __init__(self, plan: Plan, index: int, vocabulary: Vocabulary) -> None:
-        fields, prompt = plan.fields, plan.prompt_of(index)
-        stops = [fields.stop] if isinstance(fields.stop, str) else fields.stop or []
+    def __init__(self, plan: Plan, index: int, tokenizer: Tokenizer) -> None:
+        fields, prompt, vocabulary = plan.fields, plan.prompt_of(index), tokenizer.vocabulary
         self._index, self._job, self._echo = index, plan.jobs[index], plan.wanted.echo
-        self._decoder = TextDecoder(vocabulary, prompt.ids, len(prompt.text or ""))
-        self._stop = StopFilter(stops, fields.include_stop_str_in_output)
+        self._decoder = TextDecoder(vocabulary, self._job.prompt, len(prompt.text or ""))
+        self._stop = StopFilter(fields.stops, fields.include_stop_str_in_output)
         self._piece = vocabulary.piece
-        self._hidden = vocabulary.control_ids if fields.skip_special_tokens else frozenset()
-        self._parser = None
-        if shape := plan.wanted.shape:
-            self._parser = ReplyParser(shape)
-            self._hidden -= set(map(vocabulary.control_named.get, shape.markers))
+        self._hidden = _hidden_ids(plan, vocabulary)
+        self._parser = ReplyParser(plan.wanted.shape) if plan.wanted.shape else None
+        # A decoder's text begins anew, with the space that the tokenizer puts before any text.
+        self._drops_space = bool(self._job.encoder) and tokenizer.adds_space
         self._shows_end = fields.include_stop_str_in_output
         self._scores: list[Logprob] = []
         self._count = 0
@@ -89,6 +91,11 @@ class OutputReader:
             self._finish(delta)
         return delta
 
+    def cut_short(self, delta: Delta) -> None:
+        """Makes the latest delta the last."""
+        delta.finish_reason = "length"
+        self._finish(delta)
+
     def _finish(self, delta: Delta) -> None:
         rest = ""
         if self._stop.matched is None and (self._count or self._echo):
@@ -102,7 +109,10 @@ class OutputReader:
         self._count += 1
         ends = self._job.ends_at(token)
         silent = token in self._hidden or (ends and not self._shows_end)
-        text, offset = self._decoder.feed(b"" if silent else self._piece(token))
+        piece = b"" if silent else self._piece(token)
+        if self._drops_space and piece:
+            piece, self._drops_space = piece.removeprefix(b" "), False
+        text, offset = self._decoder.feed(piece)
         delta.ids.append(token)
         delta.offsets.append(offset)
         if ends:
@@ -125,3 +135,29 @@ class OutputReader:
             if parser.exhausted:
                 delta.finish_reason = "stop"
         delta.text += text
+
+
+def end_test(plan: Plan, index: int, vocabulary: Vocabulary) -> Callable[[tuple[int, ...]], bool]:
+    """Tells, without reading all of them, whether a reader would end at the last of some ids."""
+    job, hidden = plan.jobs[index], _hidden_ids(plan, vocabulary)
+    stops = [stop.encode() for stop in plan.fields.stops]
+    longest = max(map(len, stops), default=0)
+
+    def has_ended(ids: tuple[int, ...]) -> bool:
+        if job.ends_at(ids[-1]):
+            return True
+        if not stops or ids[-1] in hidden or len(ids) <= job.sampling.min_tokens:
+            return False
+        *earlier, last = [vocabulary.piece(token) for token in ids if token not in hidden]
+        before = b"".join(earlier[-longest:])
+        return any(stop in before[max(0, len(before) + 1 - len(stop)) :] + last for stop in stops)
+
+    return has_ended
+
+
+def _hidden_ids(plan: Plan, vocabulary: Vocabulary) -> frozenset[int]:
+    if not plan.fields.skip_special_tokens:
+        return frozenset()
+    if shape := plan.wanted.shape:
+        return vocabulary.control_ids - set(map(vocabulary.control_named.get, shape.markers))
+    return vocabulary.control_ids

@@ -26,6 +26,8 @@ class Passage:
     mask: list[int]
     start: int = 1
     """The first position to score, unless the caller names another."""
+    encoded: int = 0
+    """How many of the ids are an encoder's input."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +36,8 @@ class PassageBuilder:
     add_special: bool
 
     def whole(self, context: Piece | Conversation, param: str) -> Passage:
+        if self.model.decoder_start is not None:
+            return self._decoded(context, param, [])
         if isinstance(context, Conversation):
             return self._conversation(context, param)
         ids = self._context_ids(context, param)
@@ -44,7 +48,11 @@ class PassageBuilder:
         self, context: Piece | Conversation, param: str, continuation: Piece, own_param: str
     ) -> Passage:
         both = f"{param} with {own_param}"
-        if isinstance(continuation, str) and not isinstance(context, list):
+        is_apart = self.model.decoder_start is not None
+        before: list[int] = []
+        if is_apart:
+            after = self._own_ids(continuation, own_param)
+        elif isinstance(continuation, str) and not isinstance(context, list):
             before, after = self._tokenise_together(context, param, continuation, both)
         else:
             before = self._context_ids(context, param)
@@ -52,8 +60,22 @@ class PassageBuilder:
         if not continuation or not after:
             raise ApiError(f"{own_param} is empty, so there is nothing to score.", own_param)
         self.model.check_ids(after, own_param)
+        if is_apart:
+            check_fits(self.model, [0, *after], f"The decoder's start with {own_param}")
+            return self._decoded(context, param, after)
         check_fits(self.model, before + after, both)
         return Passage(before + after, [0] * len(before) + [1] * len(after), len(before))
+
+    def _decoded(self, context: Piece | Conversation, param: str, output: list[int]) -> Passage:
+        ids = self._context_ids(context, param)
+        check_fits(self.model, ids, param)
+        return Passage(ids + output, [0] * len(ids) + [1] * len(output), len(ids), len(ids))
+
+    def _own_ids(self, output: Piece, param: str) -> list[int]:
+        """As a text of its own, which a decoder's output is."""
+        if isinstance(output, list):
+            return output
+        return encode(self.model, Text(output), param, spans=False, must_fit=True).ids
 
     def _conversation(self, conversation: Conversation, param: str) -> Passage:
         tokens = self._dialogue(conversation, param).tokens("closed", masked=True)

@@ -2,24 +2,30 @@
 
 import secrets
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 
 from msgspec.structs import replace
 
-from tokenport.errors import ApiError
+from tokenport.errors import ApiError, over_limit
 from tokenport.generation.abort import Abort
-from tokenport.generation.limits import check_entries
+from tokenport.generation.lengths import truncate, with_lengths
+from tokenport.generation.limits import check_entries, check_sequences
 from tokenport.generation.model import Model
-from tokenport.generation.prompts import Prompt, check_fits, too_long
+from tokenport.generation.prompts import Prompt, text_prompt, too_long
+from tokenport.generation.rules import id_set, resolve_sampling
+from tokenport.generation.search.searching import first_question
+from tokenport.generation.search.settings import Search, search_of, settle_strategy
 from tokenport.sampling import GenerationFields
 from tokenport.text.reply.shape import ReplyShape
+from tokenport.text.tokenizer import Text
 from tokenport_adapters.capabilities import changed_fields
 from tokenport_adapters.protocol import Grammar, Job, LogprobsMode, Sampling, Scoring
 
 # A longer output is streamed from the engine in any case, so that the deadlines see it advance.
 _SHORT_OUTPUT = 32
+_NEUTRAL = GenerationFields()
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,8 +54,15 @@ class Plan:
     """For each prompt in turn, `fields.candidates` of them."""
     fields: GenerationFields
     wanted: Wanted
-    aborts: list[Abort] | None = None
-    """One for each job."""
+    aborts: Sequence[Abort] = ()
+    """One for each job, or none."""
+    search: Search | None = None
+    admitted: list[Job] | None = None
+    """For a search: a job for each beam, with all that it is sure to ask of an engine."""
+
+    @property
+    def demands(self) -> list[Job]:
+        return self.admitted or self.jobs
 
     def prompt_of(self, job_index: int) -> Prompt:
         return self.prompts[job_index // self.fields.candidates]
@@ -62,37 +75,39 @@ def prepare(
     wanted: Wanted,
     usual_max_tokens: int,
 ) -> Plan:
-    fields = request.over(model.defaults)
-    template = _job_template(model, fields, wanted, ranked=fields.candidates > fields.n)
-    default = usual_max_tokens if fields.max_tokens is None else fields.max_tokens
-    fitted, jobs = [], []
+    fields = settle_strategy(request, request.over(model.defaults))
+    template, search = _job_template(model, fields, wanted), search_of(model, fields)
+    _check_wanted(model, fields, wanted, template)
+    is_watched = wanted.stream or wanted.abortable or fields.stop or fields.max_time is not None
+    fitted, jobs, admitted = [], [], []
     for whole in prompts:
-        prompt = _truncate(model, whole, request)
-        max_tokens = _max_tokens(model, prompt, request.max_tokens, max(default, fields.min_tokens))
-        _check_min_tokens(request, max_tokens)
+        prompt = truncate(model, whole, request)
         fitted.append(_with_text(model, prompt) if wanted.prompt_text else prompt)
-        at_once = max_tokens <= _SHORT_OUTPUT and not (
-            wanted.stream or wanted.abortable or fields.stop
-        )
-        job = replace(template, prompt=prompt.ids, media=prompt.media)
-        job = replace(job, max_tokens=max_tokens, at_once=at_once)
+        job = _reading(model, template, prompt)
+        job = with_lengths(model, job, prompt.param, request, fields, usual_max_tokens)
+        job = replace(job, at_once=job.max_tokens <= _SHORT_OUTPUT and not is_watched)
+        if fields.guidance_scale != 1:
+            job = _with_negative(model, job, fields)
         jobs += [
             replace(job, seed=seed) for seed in _seeds(fields.seed, prompt.ids, fields.candidates)
         ]
+        if search:
+            _check_room(search, job)
+            admitted += [first_question(job, search, model.vocab_size)] * search.beams
+            check_sequences(len(admitted), model.limits, "num_beams")
     check_entries(jobs, model.limits)
-    return Plan(fitted, jobs, fields, wanted)
+    return Plan(fitted, jobs, fields, wanted, search=search, admitted=admitted)
 
 
-def _job_template(model: Model, fields: GenerationFields, wanted: Wanted, ranked: bool) -> Job:
+def _job_template(model: Model, fields: GenerationFields, wanted: Wanted) -> Job:
     model.check_ids(fields.stop_token_ids, "stop_token_ids")
-    sampling = _sampling(model, fields)
-    if wanted.grammar and (fields.ignore_eos or not model.text.eos_ids):
-        why = "ignore_eos is true" if fields.ignore_eos else "this model has none"
-        message = f"Under {wanted.grammar.field}, the output ends with an end token, but {why}."
-        raise ApiError(message, wanted.grammar.field)
+    own_eos, given = model.text.eos_ids, fields.eos_token_id
+    eos_ids = own_eos if given is None else id_set(model, given, "eos_token_id")
+    sampling = resolve_sampling(model, fields, eos_ids)
     markers = wanted.shape.markers if wanted.shape else ()
     reads_controls = any(each in model.text.tokenizer.vocabulary.control_named for each in markers)
-    logprobs = 0 if ranked and wanted.logprobs is None else wanted.logprobs
+    is_ranked = fields.candidates > fields.n
+    logprobs = 0 if is_ranked and wanted.logprobs is None else wanted.logprobs
     return Job(
         prompt=[],
         max_tokens=0,
@@ -100,7 +115,8 @@ def _job_template(model: Model, fields: GenerationFields, wanted: Wanted, ranked
         grammar=wanted.grammar,
         lora=wanted.lora,
         seeded=fields.seed is not None and sampling.temperature > 0,
-        eos_ids=model.text.eos_ids,
+        eos_ids=eos_ids,
+        has_own_eos=eos_ids == own_eos,
         stop_token_ids=tuple(fields.stop_token_ids),
         ignore_eos=fields.ignore_eos,
         logprobs=logprobs,
@@ -117,40 +133,64 @@ def _job_template(model: Model, fields: GenerationFields, wanted: Wanted, ranked
     )
 
 
-def _sampling(model: Model, fields: GenerationFields) -> Sampling:
-    biases = {int(token): bias for token, bias in fields.logit_bias.items()}
-    model.check_ids(biases, "logit_bias")
-    model.check_ids(fields.allowed_token_ids or (), "allowed_token_ids")
-    sampling = Sampling(
-        allowed_token_ids=tuple(sorted(set(fields.allowed_token_ids or ()))),
-        bad_words=_bad_words(model, fields.bad_words),
-        min_tokens=fields.min_tokens,
-        logit_bias=tuple((token, bias) for token, bias in biases.items() if bias),
-        repetition_penalty=fields.repetition_penalty,
-        frequency_penalty=fields.frequency_penalty,
-        presence_penalty=fields.presence_penalty,
-        temperature=fields.temperature,
-    )
-    if fields.temperature == 0:
-        # Greedy decoding comes before the filters, so they need nothing of the engine.
-        return sampling
-    return replace(
-        sampling,
-        min_p=fields.min_p,
-        top_k=max(fields.top_k, 0),
-        top_p=fields.top_p,
-        typical_p=fields.typical_p,
-        epsilon_cutoff=fields.epsilon_cutoff,
-        eta_cutoff=fields.eta_cutoff,
-    )
+def _reading(model: Model, template: Job, prompt: Prompt) -> Job:
+    if (start := model.decoder_start) is None:
+        return replace(template, prompt=prompt.ids, media=prompt.media)
+    return replace(template, prompt=[start], encoder=tuple(prompt.ids))
 
 
-def _bad_words(model: Model, words: list[str]) -> tuple[tuple[int, ...], ...]:
-    bare = [word.lstrip(" ") or word for word in words]
-    spellings = {spelling for word in bare for spelling in (word, f" {word}")}
-    encoded = {tuple(model.text.tokenizer.encode_continuation(each)) for each in spellings} - {()}
-    model.check_ids((token for word in encoded for token in word), "bad_words")
-    return tuple(sorted(encoded))
+def _with_negative(model: Model, job: Job, fields: GenerationFields) -> Job:
+    """Without one, it is the prompt's last token, as in transformers."""
+    ids, param = fields.negative_prompt_ids or job.prompt[-1:], "negative_prompt_ids"
+    if fields.negative_prompt is not None:
+        text, param = Text(fields.negative_prompt), "negative_prompt"
+        ids = text_prompt(model, text, param, True, offsets=False, must_fit=True).ids
+    model.check_ids(ids, param)
+    if len(ids) + job.max_tokens > model.context_length:
+        raise too_long(model, param, f"has {len(ids)} tokens and max_tokens is {job.max_tokens}")
+    return replace(job, negative_prompt=tuple(ids))
+
+
+def _check_wanted(model: Model, fields: GenerationFields, wanted: Wanted, job: Job) -> None:
+    """Refuses what a route wants, if the strategy or the kind of model cannot give it."""
+
+    def refuse(names: Iterable[str], beside: str) -> None:
+        for name in names:
+            if getattr(fields, name) != getattr(_NEUTRAL, name):
+                raise ApiError(f"{name} cannot go with {beside}.", name)
+
+    if grammar := wanted.grammar:
+        if fields.ignore_eos or not model.text.eos_ids:
+            why = "ignore_eos is true" if fields.ignore_eos else "this model has none"
+            message = f"Under {grammar.field}, the output ends with an end token, but {why}."
+            raise ApiError(message, grammar.field)
+        forcing = ("forced_bos_token_id", "forced_eos_token_id", "forced_decoder_ids")
+        refuse(
+            ("num_beams", *forcing, *([] if job.has_own_eos else ["eos_token_id"])), grammar.field
+        )
+    if job.scoring:
+        refuse(("num_beams", "penalty_alpha", "guidance_scale"), "the prompt's own logprobs")
+    if job.logprobs_mode != "raw":
+        refuse(["num_beams"], f"logprobs_mode: {fields.logprobs_mode}; a beam's logprobs are raw")
+    if model.decoder_start is not None:
+        refuse(["guidance_scale"], "an encoder-decoder model")
+        if job.scoring or wanted.echo:
+            message = (
+                "An encoder-decoder model's output does not continue its prompt, so that cannot "
+                "be echoed or scored. To score an output, send continuations to /v1/logprobs."
+            )
+            param = "echo" if wanted.echo else "prompt_logprobs"
+            raise ApiError(message, param, code="unsupported_parameter")
+    if fields.penalty_alpha and fields.top_k > (limit := model.limits.max_beams):
+        raise over_limit(
+            f"With penalty_alpha, top_k is {fields.top_k}", "max_beams", limit, "top_k"
+        )
+
+
+def _check_room(search: Search, job: Job) -> None:
+    if (needed := search.owed.tokens_needed(())) > job.max_tokens:
+        message = f"The forced words take {needed} tokens, but max_tokens is {job.max_tokens}."
+        raise ApiError(message, "max_tokens")
 
 
 def _plainest_mode(mode: LogprobsMode, sampling: Sampling, grammar: Grammar | None) -> LogprobsMode:
@@ -160,34 +200,6 @@ def _plainest_mode(mode: LogprobsMode, sampling: Sampling, grammar: Grammar | No
     if sampling.temperature == 0 or (mode == "temperature" and sampling.temperature == 1):
         return "raw"
     return mode
-
-
-def _truncate(model: Model, prompt: Prompt, request: GenerationFields) -> Prompt:
-    keep = request.truncate_prompt_tokens
-    if keep == -1:
-        keep = model.context_length - (1 if request.max_tokens is None else request.max_tokens)
-    if keep and len(prompt.ids) > keep > 0:
-        prompt = Prompt(prompt.ids[-keep:], prompt.param)
-    check_fits(model, prompt.ids, prompt.param)
-    return prompt
-
-
-def _max_tokens(model: Model, prompt: Prompt, explicit: int | None, default: int) -> int:
-    """A number that the caller gave must fit; a default gives way to the prompt."""
-    length = len(prompt.ids)
-    room = model.context_length - length
-    if explicit is not None and explicit > room:
-        problem = f"has {length} tokens and max_tokens is {explicit}, together {length + explicit}"
-        raise too_long(model, prompt.param, problem)
-    if explicit is None and room == 0:
-        raise too_long(model, prompt.param, f"has {length} tokens and leaves no room for a reply")
-    return min(default, room) if explicit is None else explicit
-
-
-def _check_min_tokens(request: GenerationFields, max_tokens: int) -> None:
-    if request.min_tokens > max_tokens:
-        message = f"min_tokens is {request.min_tokens}, but at most {max_tokens} can be sampled."
-        raise ApiError(message, "min_tokens")
 
 
 def _with_text(model: Model, prompt: Prompt) -> Prompt:

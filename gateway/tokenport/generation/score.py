@@ -34,7 +34,9 @@ async def score(jobs: list[Job], lease: Lease) -> list[Scores]:
 
 async def _score_one(job: Job, lease: Lease) -> AsyncGenerator[Scores, None]:
     assert job.scoring
-    entries: list[Logprob | None] = [None] * job.scoring.start
+    entries: list[Logprob | None] = [None] * (
+        job.scoring.start + job.prompt_tokens - len(job.prompt)
+    )
     run, likeliest = Run(lease, job), None
     async with aclosing(run.steps()) as steps:
         async for step in steps:

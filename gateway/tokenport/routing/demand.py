@@ -26,7 +26,7 @@ class Demand:
         self._pool, self.placement = pool, placement
         # The choices of one prompt differ only in their seeds.
         self._jobs = list({id(job.prompt): job for job in jobs}.values())
-        self.prompt_tokens = sum(len(job.prompt) for job in self._jobs)
+        self.prompt_tokens = sum(job.prompt_tokens for job in self._jobs)
         self._needs: set[str] = set().union(*map(needs, self._jobs))
         self._loras = {job.lora for job in self._jobs} - {""}
         self._known: dict[Replica, tuple[EngineInfo | None, dict[str, str]]] = {}
@@ -80,6 +80,8 @@ class Demand:
             error = refusals.unsupported(self._pool.model, refused)
             if error.param == "structured_outputs":
                 error.param = next(job.grammar.field for job in self._jobs if job.grammar)
+            if error.param == "next" and any(j.scoring and j.scoring.for_beam for j in self._jobs):
+                error = refusals.no_beams(error)
             raise error
         admitted = [
             each

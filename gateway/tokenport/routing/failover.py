@@ -33,15 +33,18 @@ class Run:
     replica: Replica
     """Where the latest step came from."""
 
-    def __init__(self, lease: Lease, job: Job, streamed: bool = False) -> None:
+    def __init__(
+        self, lease: Lease, job: Job, streamed: bool = False, part_of: Job | None = None
+    ) -> None:
+        """`part_of` is the admitted job of a search that this is one call of."""
+        self._part_of = part_of
         self._lease, self._job, self._streamed = lease, job, streamed
         self._output: list[int] = []
         self._count = self._used = self._strikes = 0
         self._failures: list[Failure] = []
         """Those since its last token."""
-        self._started = False
         self._first: Attempt | None = None
-        self._first_at = self._last_at = 0.0
+        self._started_at = self._first_at = self._last_at = 0.0
 
     @property
     def where(self) -> str:
@@ -49,12 +52,17 @@ class Run:
         return self.replica.name if self._first else ""
 
     @property
+    def seconds(self) -> float:
+        """Since an engine began to work on it."""
+        return monotonic() - self._started_at
+
+    @property
     def cached(self) -> int | None:
         return self._first.cached if self._first else None
 
     async def steps(self) -> AsyncGenerator[Step, None]:
         """As one engine would give them, with the prompt's scores whole in the first."""
-        lease, rank = self._lease, self._lease.begin(self._job)
+        lease, rank = self._lease, self._lease.begin(self._job, is_extra=bool(self._part_of))
         while replica := await lease.seat(rank, self._accepts):
             self._count_move()
             self.replica, info, before = replica, replica.engine.info, self._count
@@ -107,10 +115,11 @@ class Run:
         return replace(self._job, output=tuple(self._output), scoring=None)
 
     def _note_start(self) -> None:
-        if not self._started:
-            self._started = True
-            self._lease.count_prompt(self._job, self.replica)
-            self.replica.meters.queue_wait.observe(monotonic() - self._lease.admitted)
+        if not self._started_at:
+            self._started_at = monotonic()
+            self._lease.count_prompt(self._part_of or self._job, self.replica)
+            if not self._part_of:
+                self.replica.meters.queue_wait.observe(self._started_at - self._lease.admitted)
 
     def _count_move(self) -> None:
         if self._failures:

@@ -1,7 +1,8 @@
 """A request's place in a pool: finds its sequences their seats, and keeps the counts."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count
 from time import monotonic
 
@@ -36,23 +37,36 @@ class Lease:
         self._hashes = block_hashes(jobs[0]) if len(pool.replicas) > 1 else []
         self._counted: set[int] = set()
         self._blamed: set[Replica] = set()
-        self._unstarted, self._seatless = len(jobs), 0
+        self._unstarted, self._seatless, self._begun = len(jobs), 0, 0
         self._count_seatless(len(jobs))
 
     @property
     def weight_version(self) -> str:
-        assert self.demand.weight_version is not None
-        return self.demand.weight_version
+        """A search of no tokens never reaches a replica."""
+        return self.demand.weight_version or self.pool.weight_version
 
     def close(self) -> None:
         self._count_seatless(-self._unstarted)
         self._unstarted = 0
 
-    def begin(self, job: Job) -> Rank:
+    def begin(self, job: Job, is_extra: bool) -> Rank:
         """Hands one sequence over to the caller, who must ask for its `seat` next."""
-        self._unstarted -= 1
-        self._count_seatless(-1)
-        return job.priority, self._serial, -self._unstarted
+        self._begun += 1
+        if not is_extra:
+            self._unstarted -= 1
+            self._count_seatless(-1)
+        return job.priority, self._serial, self._begun
+
+    @contextmanager
+    def reserved(self, sequences: int) -> Iterator[None]:
+        """For a search, whose calls are extras. Between them, its replica must not seem idle."""
+        self._unstarted -= sequences
+        self.pool.count_waiting(-sequences)
+        try:
+            yield
+        finally:
+            self.pool.count_waiting(sequences)
+            self._count_seatless(-sequences)
 
     def options(self, accepts: Callable[[Replica], bool]) -> list[Replica]:
         if self.replica and self.demand.fits(self.replica) and accepts(self.replica):
@@ -85,8 +99,8 @@ class Lease:
         """Once for all the choices of a prompt, as usage does."""
         if id(job.prompt) not in self._counted:
             self._counted.add(id(job.prompt))
-            self.prompt_tokens += len(job.prompt)
-            replica.meters.prompt_tokens.inc(len(job.prompt))
+            self.prompt_tokens += job.prompt_tokens
+            replica.meters.prompt_tokens.inc(job.prompt_tokens)
 
     def blame(self, replica: Replica, error: EngineError) -> None:
         """Once for all its sequences, so that one request cannot open a breaker."""

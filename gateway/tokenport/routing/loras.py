@@ -56,11 +56,11 @@ async def _give(replica: Replica, lora: Lora, files: Files | None) -> None:
     engine, loaded = replica.engine, replica.loras
     try:
         files = files or await inspect(replica, lora)
-        assert isinstance(engine, TakesLoras)
+        assert isinstance(engine, TakesLoras) and engine.info
         await engine.add_lora(lora.key, files)
         try:
             files.check_unchanged()
-            await probe(engine.generate, "generate", lora.key)
+            await probe(engine.generate, engine.info, "generate", lora.key)
         except LoadError:
             await engine.remove_lora(lora.key)
             raise

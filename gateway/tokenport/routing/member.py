@@ -18,6 +18,7 @@ def replica_spec(config: ReplicaConfig, model: ModelConfig, public_name: str) ->
         source=config.source or model.source,
         options=config.options,
         task=model.task,
+        logits_processors=model.logits_processors,
         processor_options=model.processor_options,
         # A revision names a commit of the model's own repository, and of no other.
         revision=model.revision if config.source in (None, model.source) else None,

@@ -25,4 +25,4 @@ class Quarantine:
 
 
 def _fingerprint(job: Job) -> int:
-    return hash((*job.prompt, *(each.digest for each in job.media)))
+    return hash((*job.prompt, *job.encoder, *(each.digest for each in job.media)))

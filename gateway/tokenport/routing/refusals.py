@@ -13,6 +13,7 @@ _SPELLINGS = {
     "embeddings": "Embedding",
     "pooling": "A pooling that the model's own files do not name",
     "prompt": "This prompt",
+    "encoder_decoder": "An encoder-decoder model",
     "lora": "This LoRA adapter",
 }
 
@@ -52,6 +53,14 @@ def unsupported(model: str, refused: dict[Replica, dict[str, str]]) -> ApiError:
         fields[0].partition("=")[0].rpartition("+")[2],
         code="unsupported_parameter",
     )
+
+
+def no_beams(lacking_next: ApiError) -> ApiError:
+    why = (
+        "Beam search reads the likeliest tokens after each beam (next): a few more than "
+        "num_beams, or with sampling top_k of them, which without top_k is all."
+    )
+    return ApiError(f"{why} But {lacking_next.message}", "num_beams", code=lacking_next.code)
 
 
 def quarantined(model: str) -> ApiError:

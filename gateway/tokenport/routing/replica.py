@@ -12,6 +12,7 @@ from tokenport.metrics import Metrics, ReplicaMeters
 from tokenport.routing.affinity import PrefixIndex
 from tokenport.routing.breaker import Breaker
 from tokenport.routing.desired import FIRST_VERSION, Desired
+from tokenport.routing.room import Room
 from tokenport_adapters.errors import LoadError
 from tokenport_adapters.protocol import Codec, EngineInfo, Job, Status
 from tokenport_adapters.registry import ReplicaSpec, find_adapter
@@ -27,6 +28,7 @@ class _Life:
     breaker: Breaker
     loras: set[str] = field(default_factory=set)
     lora_refusals: dict[str, str] = field(default_factory=dict)
+    room: Room | None = None
 
 
 class Replica:
@@ -65,6 +67,12 @@ class Replica:
     @property
     def lora_refusals(self) -> dict[str, str]:
         return self._this_life().lora_refusals
+
+    @property
+    def room(self) -> Room:
+        life = self._this_life()
+        life.room = life.room or Room(life.info.cache_slots if life.info else None)
+        return life.room
 
     @property
     def labels(self) -> tuple[str, ...]:

@@ -32,6 +32,11 @@ _FILES = [
 _GENERATION_KEYS = (
     *("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"),
     *("repetition_penalty", "max_new_tokens", "min_new_tokens", "do_sample"),
+    *("num_beams", "length_penalty", "early_stopping", "num_beam_groups", "diversity_penalty"),
+    *("penalty_alpha", "max_length", "min_length", "no_repeat_ngram_size", "bad_words_ids"),
+    *("encoder_repetition_penalty", "sequence_bias", "suppress_tokens", "begin_suppress_tokens"),
+    *("forced_bos_token_id", "forced_eos_token_id", "forced_decoder_ids", "renormalize_logits"),
+    "exponential_decay_length_penalty",
 )
 _BUILT_IN_TEMPLATES = {file.stem: file for file in Path(__file__).parent.glob("templates/*.jinja")}
 _GGUF_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}

@@ -4,11 +4,14 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from tokenport_adapters.capabilities import CAPABILITIES
 from tokenport_adapters.local.engine import Library, LocalEngine
 from tokenport_adapters.local.llamacpp.inspection import inspect_adapter, inspect_model
 from tokenport_adapters.local.options import LocalOptions
 from tokenport_adapters.registry import Adapter, ReplicaSpec, require_extra
 from tokenport_adapters.remote import llama_server
+
+_CAPABILITIES = CAPABILITIES - {"image_url", "penalty_alpha", "encoder_decoder"}
 
 CacheType = Literal["f32", "f16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
 
@@ -45,7 +48,7 @@ class LlamaCppOptions(LocalOptions):
 def _create(spec: ReplicaSpec) -> LocalEngine:
     require_extra("llamacpp", "llama_cpp", "joblib")
     options = LlamaCppOptions.model_validate(spec.options)
-    library = Library(f"{__package__}.load:load", inspect_model, inspect_adapter)
+    library = Library(f"{__package__}.load:load", _CAPABILITIES, inspect_model, inspect_adapter)
     return LocalEngine(library, spec, options)
 
 
@@ -53,5 +56,5 @@ ADAPTER = Adapter(
     _create,
     LlamaCppOptions,
     with_url=llama_server.ADAPTER,
-    variants={"llama.cpp": LocalEngine.capabilities - {"image_url"}},
+    variants={"llama.cpp": _CAPABILITIES},
 )

@@ -26,6 +26,7 @@ class LlamaCppRunner:
         self._params = params
         self._context = native.open_context(model, params)
         self._model = model
+        self.states: dict[int, Array] = {}
         self.loras: Loras = LlamaCppLoras(model, self._context)
         self._memory = llama_cpp.llama_get_memory(self._context)
         self._batch = llama_cpp.llama_batch_init(capacity.batch_tokens, 0, 1)

@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 from msgspec.structs import replace
 from pydantic import PositiveInt, model_validator
 
+from tokenport_adapters.capabilities import CAPABILITIES
 from tokenport_adapters.checkpoints import inspect_adapter, inspect_checkpoint
 from tokenport_adapters.local.engine import Library, LocalEngine
 from tokenport_adapters.local.options import LocalOptions
@@ -40,6 +41,7 @@ def _create(spec: ReplicaSpec) -> LocalEngine:
     original = replace(spec, revision=options.revision or spec.revision)
     library = Library(
         f"{__package__}.load:load",
+        CAPABILITIES,
         lambda source, _: inspect_checkpoint(source, original),
         _inspect_lora,
     )
@@ -51,4 +53,4 @@ def _inspect_lora(source: str) -> Files:
     return inspect_adapter(source)
 
 
-ADAPTER = Adapter(_create, TransformersOptions, variants={"transformers": LocalEngine.capabilities})
+ADAPTER = Adapter(_create, TransformersOptions, variants={"transformers": CAPABILITIES})

@@ -39,6 +39,7 @@ class BatchedRunner:
         self.info, self.capacity = info, capacity
         self._model = model
         self.loras: Loras = model.loras
+        self.states: dict[int, Array] = {}
         self._rows: dict[int, _Row] = {}
 
     @staticmethod
@@ -50,6 +51,7 @@ class BatchedRunner:
 
     def forward(self, feeds: list[Feed]) -> list[Array]:
         logits: dict[int, Array] = {}
+        self.states = {}
         for batch in self._batches(feeds):
             logits.update(zip([feed.slot for feed in batch], self._run(batch), strict=True))
         self._release_broken_batches()
@@ -102,6 +104,7 @@ class BatchedRunner:
             _join(rows, past),
             width - first,
             batch[0].media,
+            any(feed.wants_states for feed in batch),
             attention_mask=mask,
             position_ids=positions,
         )
@@ -110,6 +113,8 @@ class BatchedRunner:
             count = len(feed.tokens)
             self._rows[feed.slot] = _Row(cache, index, past - feed.start, feed.start + count)
             outputs.append(logits[index, count - feed.outputs - first : count - first])
+            if feed.wants_states:
+                self.states[feed.slot] = self._model.states[index, :count]
         return outputs
 
     def _release_broken_batches(self) -> None:

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from tqdm import tqdm
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -11,6 +12,7 @@ from transformers import (
     AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
 )
 from transformers.quantizers import AutoQuantizationConfig
 
@@ -22,6 +24,7 @@ from tokenport_adapters.local.transformers.adapter import TransformersOptions
 from tokenport_adapters.local.transformers.batched import BatchedRunner
 from tokenport_adapters.local.transformers.encoder import TransformersEncoder
 from tokenport_adapters.local.transformers.model import Model
+from tokenport_adapters.local.transformers.seq2seq import Seq2SeqRunner
 from tokenport_adapters.local.transformers.solo import SoloRunner
 from tokenport_adapters.local.transformers.vision import ImageReader, takes_images
 from tokenport_adapters.protocol import EngineInfo
@@ -45,6 +48,8 @@ def load(spec: ReplicaSpec) -> Runner | Encoder:
     module = _load_weights(spec, options, origin)
     if spec.task == "embed":
         return _encoder(module, spec, options)
+    if module.config.is_encoder_decoder:
+        return _seq2seq(module, spec, options)
     model = Model(module, ImageReader(spec, origin))
     logits, cache = model.forward([[0, 1, 2]], None, last=1)
     context_length = _context_length(module.config.get_text_config(decoder=True), spec)
@@ -75,6 +80,22 @@ def _encoder(module: Any, spec: ReplicaSpec, options: TransformersOptions) -> En
     )
 
 
+def _seq2seq(module: Any, spec: ReplicaSpec, options: TransformersOptions) -> Runner:
+    config, stated = module.config, module.generation_config
+    if module.main_input_name != "input_ids" or options.compile:
+        raise LoadError("an encoder-decoder model must take text, and cannot have compile set")
+    starts = stated.decoder_start_token_id, stated.bos_token_id
+    if (start := next((each for each in starts if each is not None), None)) is None:
+        raise LoadError(f"'{spec.source}' names no decoder_start_token_id in its config")
+    # T5's positions are relative, so the length that it was trained at is only a default.
+    trained = spec.context_length or getattr(config, "n_positions", None)
+    length = _context_length(config, replace(spec, context_length=trained))
+    size = module.get_output_embeddings().out_features
+    info = EngineInfo(length, size, _precision(module), decoder_start=start)
+    capacity = Capacity(options.max_sequences, options.cache_size(length), options.batch_tokens)
+    return Seq2SeqRunner(module, info, capacity)
+
+
 def _warm_up(runner: Runner) -> None:
     """Compiles the usual shapes now, so that neither the wait nor a failure falls on a request."""
     for slots in tqdm([range(1), range(2)], desc="Compiling, which can take minutes"):
@@ -88,10 +109,11 @@ def _load_weights(spec: ReplicaSpec, options: TransformersOptions, origin: dict[
     if is_gguf_file(spec.source):
         raise LoadError(f"'{spec.source}' is a GGUF file: use the llamacpp engine for it")
     config = AutoConfig.from_pretrained(spec.source, **origin)
-    if config.is_encoder_decoder:
-        raise LoadError(f"'{spec.source}' is an encoder-decoder model; only causal ones are served")
+    if config.is_encoder_decoder and spec.task == "embed":
+        raise LoadError(f"'{spec.source}' is an encoder-decoder model, and those do not embed")
     sees = hasattr(config, "vision_config") and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     kind = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+    kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else kind
     module, report = (AutoModel if spec.task == "embed" else kind).from_pretrained(
         spec.source, output_loading_info=True, **origin, **_load_arguments(options)
     )

@@ -1,6 +1,7 @@
 """One way to call any causal model, whatever its `forward` names its arguments."""
 
 import inspect
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -18,17 +19,24 @@ class Model:
         self._read_images, self.loras = read_images, PeftLoras(module)
         parameters = inspect.signature(module.forward).parameters
         self.takes_positions = "position_ids" in parameters
-        self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), None)
+        self._cache_name = cache_name(parameters)
         self._slices_logits = "logits_to_keep" in parameters
-        # Offloaded weights are on "meta"; accelerate moves the inputs to where they are needed.
-        self._device = "cpu" if module.device.type == "meta" else module.device
+        self._device = input_device(module)
+        self.states: Any = None
+        """The last hidden states of the latest pass, if it was asked for them."""
         self._call = module
 
     def compile(self, settings: dict[str, Any]) -> None:
         self._call = torch.compile(self._call, **{"dynamic": True, **settings})
 
     def forward(
-        self, ids: Any, cache: Any, last: int, media: tuple[Media, ...] = (), **inputs: Any
+        self,
+        ids: Any,
+        cache: Any,
+        last: int,
+        media: tuple[Media, ...] = (),
+        with_states: bool = False,
+        **inputs: Any,
     ) -> tuple[Any, Any]:
         """The logits of the `last` columns of ids, and the grown cache, if the model keeps one."""
         if media:
@@ -42,10 +50,22 @@ class Model:
             arguments |= {self._cache_name: cache, "use_cache": True}
         if self._slices_logits:
             arguments["logits_to_keep"] = max(last, 1)
+        if with_states:
+            arguments["output_hidden_states"] = True
         with torch.no_grad():
             output = self._call(**arguments)
+        self.states = for_sampler(output.hidden_states[-1]) if with_states else None
         logits = output.logits[:, output.logits.shape[1] - last :]
         return logits, output.get(self._cache_name)
+
+
+def cache_name(parameters: Container[str]) -> str | None:
+    return next((name for name in _CACHE_NAMES if name in parameters), None)
+
+
+def input_device(module: Any) -> Any:
+    # Offloaded weights are on "meta"; accelerate moves the inputs to where they are needed.
+    return "cpu" if module.device.type == "meta" else module.device
 
 
 def for_sampler(logits: Any) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tokenport_adapters.local.arrays import Array
+from tokenport_adapters.local.arrays import Array, library
 from tokenport_adapters.local.runner import Capacity, Feed, Loras
 from tokenport_adapters.local.transformers.model import Model, for_sampler
 from tokenport_adapters.protocol import EngineInfo
@@ -18,6 +18,8 @@ from tokenport_adapters.protocol import EngineInfo
 class _History:
     tokens: list[int] = field(default_factory=list)
     cache: Any = None
+    states: list[Array] | None = None
+    """Those of the latest feed's tokens, if it wants them."""
 
 
 class SoloRunner:
@@ -25,16 +27,20 @@ class SoloRunner:
         self.info, self.capacity = info, capacity
         self._model = model
         self.loras: Loras = model.loras
+        self.states: dict[int, Array] = {}
         self._histories: dict[int, _History] = {}
         self._extends_in_chunks = self._chunks_match_single_steps()
 
     def forward(self, feeds: list[Feed]) -> list[Array]:
-        outputs = []
+        outputs, self.states = [], {}
         for feed in feeds:
             history = self._histories.setdefault(feed.slot, _History())
+            history.states = [] if feed.wants_states else None
             at_once = self._extends_in_chunks or history.cache is None
             extend = self._extend if at_once else self._extend_singly
             outputs.append(for_sampler(extend(history, feed.tokens, feed.outputs)))
+            if history.states:
+                self.states[feed.slot] = library(outputs[-1]).concatenate(history.states)
         return outputs
 
     def share(self, source: int, target: int, length: int) -> int:
@@ -53,7 +59,11 @@ class SoloRunner:
         if self._model.takes_positions:
             end = len(history.tokens)
             inputs["position_ids"] = torch.arange(end - len(unread), end)[None]
-        logits, history.cache = self._model.forward([unread], history.cache, outputs, **inputs)
+        logits, history.cache = self._model.forward(
+            [unread], history.cache, outputs, (), history.states is not None, **inputs
+        )
+        if history.states is not None:
+            history.states.append(self._model.states[0, -len(tokens) :])
         return logits[0]
 
     def _extend_singly(self, history: _History, tokens: list[int], outputs: int) -> Any:

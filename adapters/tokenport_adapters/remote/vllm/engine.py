@@ -22,7 +22,7 @@ from tokenport_adapters.registry import ReplicaSpec
 from tokenport_adapters.remote import vocabulary
 from tokenport_adapters.remote.engine import RemoteEngine
 from tokenport_adapters.remote.http import HttpClient
-from tokenport_adapters.remote.vllm import grammars, media, sampling, wire
+from tokenport_adapters.remote.vllm import forcing, grammars, media, sampling, wire
 from tokenport_adapters.remote.vllm.loras import Loras
 from tokenport_adapters.remote.vllm.versions import Versions
 from tokenport_adapters.updates import Files
@@ -32,7 +32,16 @@ log = logging.getLogger(__name__)
 _ALWAYS = (
     sampling.SAMPLING_CAPABILITIES
     | sampling.ID_CAPABILITIES
-    | {"cache_salt", "resume", "structured_outputs", "image_url", "embeddings", "lora"}
+    | {
+        "cache_salt",
+        "resume",
+        "structured_outputs",
+        "image_url",
+        "embeddings",
+        "lora",
+        "eos_token_id",
+    }
+    | forcing.CAPABILITIES
 )
 _PATH = "/v1/completions"
 
@@ -125,12 +134,17 @@ class VllmEngine(RemoteEngine):
             reasons["prompt"] = "scores only a prompt that is shorter than its context"
         if job.media and (job.logprobs or 0) >= self._max_logprobs:
             reasons["top_logprobs"] = f"takes at most {self._max_logprobs - 1} with an image"
+        if job.media and job.scoring:
+            reasons["next"] = "cannot look ahead after an image"
+        if job.sampling.min_tokens and not job.has_own_eos:
+            reasons["eos_token_id"] = "would keep its own end token out under min_tokens"
+        reasons |= forcing.out_of_range(job)
         if job.grammar and (reason := grammars.limit(job, job.grammar)):
             reasons["structured_outputs"] = reason
         return reasons
 
     def sample(self, job: Job) -> AsyncGenerator[Step, None]:
-        return self._sample_guided(job) if job.grammar else self._sample(job)
+        return self._sample_guided(job) if job.grammar else self._sample(forcing.next_call(job))
 
     async def _sample_guided(self, job: Job) -> AsyncGenerator[Step, None]:
         assert job.grammar

@@ -38,8 +38,9 @@ async def generate_tokens(exchange: Exchange, request: GenerateRequest) -> None:
     with exchange.service.aborts.listed(exchange.record.key, _names(request, items, aborts)):
         plans = await _plans(exchange, target, request, items)
         plans = [replace(plan, aborts=own) for plan, own in zip(plans, aborts, strict=True)]
-        jobs = [job for plan in plans for job in plan.jobs]
-        size = check_entries(jobs, model.limits)
+        size = check_entries([job for plan in plans for job in plan.jobs], model.limits)
+        jobs = [job for plan in plans for job in plan.demands]
+        check_sequences(len(jobs), model.limits, "sampling_params.num_beams")
         session = request.session_params.id
         lease = await exchange.admit(target, jobs, request.weight_version, session)
         vocabulary, with_text = model.text.tokenizer.vocabulary, request.return_text_in_logprobs

@@ -29,6 +29,7 @@ class MetaInfo(Struct):
     finish_reason: Finish | None = None
     weight_version: str | None = None
     replica: str | UnsetType | None = UNSET
+    score: float | UnsetType = UNSET
     input_token_logprobs: list[Entry] | UnsetType = UNSET
     output_token_logprobs: list[Entry] | UnsetType = UNSET
     input_top_logprobs: list[list[Entry] | None] | UnsetType = UNSET
@@ -77,6 +78,7 @@ class Builder:
         meta.weight_version = lease.demand.weight_version
         if delta.finish_reason:
             meta.finish_reason, meta.replica = self._finish(delta), delta.replica or None
+            meta.score = UNSET if delta.score is None else delta.score
             meta.cached_tokens = UNSET if delta.cached is None else delta.cached
         return reply
 

@@ -7,11 +7,12 @@ from typing import Annotated, Any, Self
 from pydantic import Field, StringConstraints, model_validator
 
 from tokenport.api.inputs import each_prompt
-from tokenport.api.requests import EngineRequest, Ignored, Some
+from tokenport.api.requests import EngineRequest, Some
 from tokenport.api.structured import StructuredOutputs, StructureFields
 from tokenport.config import Limits
 from tokenport.errors import ApiError
-from tokenport.sampling import Count, GenerationFields, TokenIds
+from tokenport.field_types import Count, Ignored, TokenIds
+from tokenport.sampling import GenerationFields
 from tokenport.validation import Fields, refusal
 from tokenport_adapters.protocol import LogprobsMode
 

@@ -1,0 +1,69 @@
+"""What a job's rules say of the token after a given output. Engines apply it in their own ways."""
+
+from collections.abc import Sequence
+
+from tokenport_adapters.protocol import Job
+
+
+def banned_after(job: Job, output: Sequence[int]) -> list[int]:
+    sampling = job.sampling
+    banned = [word[-1] for word in sampling.bad_words if _leads_to(output, word)]
+    banned += sampling.suppress_tokens
+    if len(output) < sampling.min_tokens:
+        banned += [*job.eos_ids, *job.stop_token_ids]
+    if len(output) == (0 if sampling.forced_bos_token_id is None else 1):
+        banned += sampling.begin_suppress_tokens
+    if sampling.bad_words_ids or sampling.no_repeat_ngram_size:
+        tokens = [*job.prompt, *output]
+        banned += [word[-1] for word in sampling.bad_words_ids if _leads_to(tokens, word)]
+        banned += _repeating(tokens, sampling.no_repeat_ngram_size)
+    return banned
+
+
+def biases_after(job: Job, output: Sequence[int]) -> dict[int, float]:
+    biases: dict[int, float] = dict(job.sampling.logit_bias)
+    if job.sampling.sequence_bias:
+        tokens = [*job.prompt, *output]
+        for word, bias in job.sampling.sequence_bias:
+            if _leads_to(tokens, word):
+                biases[word[-1]] = biases.get(word[-1], 0.0) + bias
+    return biases
+
+
+def forced_positions(job: Job) -> dict[int, tuple[int, ...]]:
+    """The only tokens that may stand at some positions of the output, whatever else is banned."""
+    sampling = job.sampling
+    forced: dict[int, tuple[int, ...]] = {}
+    if sampling.forced_bos_token_id is not None:
+        forced[0] = (sampling.forced_bos_token_id,)
+    if sampling.forced_eos_token_id:
+        forced[job.max_tokens - 1] = sampling.forced_eos_token_id
+    return forced | {at - len(job.prompt): (token,) for at, token in sampling.forced_decoder_ids}
+
+
+def unchanged_for(job: Job) -> int:
+    """For how many tokens after `job.output` all of the above is sure to stay as it is."""
+    sampling, done = job.sampling, len(job.output)
+    words = [*sampling.bad_words, *sampling.bad_words_ids]
+    words += [word for word, _ in sampling.sequence_bias]
+    if sampling.no_repeat_ngram_size or any(len(word) > 1 for word in words):
+        return 1
+    edges = [edge for at in forced_positions(job) for edge in (at, at + 1)]
+    edges += [sampling.min_tokens, job.max_tokens, *((1, 2) * bool(sampling.begin_suppress_tokens))]
+    return min(edge for edge in edges if edge > done) - done
+
+
+def _leads_to(tokens: Sequence[int], word: tuple[int, ...]) -> bool:
+    return len(word) == 1 or tuple(tokens[1 - len(word) :]) == word[:-1]
+
+
+def _repeating(tokens: list[int], size: int) -> list[int]:
+    """Those that would complete an n-gram which the tokens already hold."""
+    if size <= 1:
+        return tokens if size else []
+    lead, last = tokens[1 - size :], tokens[-1]
+    return [
+        tokens[at + 1]
+        for at in range(size - 2, len(tokens) - 1)
+        if tokens[at] == last and tokens[at + 2 - size : at + 1] == lead
+    ]
