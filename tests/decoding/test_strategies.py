@@ -72,7 +72,6 @@ def test_constrained_search_has_its_words_and_scores_no_worse_than_transformers_
         return str(phrase)[1:-1] in str(choice["token_ids"])
 
     assert has(first) and any(map(has, others))
-    print(choice["token_ids"], choice["score"], older[name, "forced"])
     assert choice["score"] >= older[name, "forced"][1][0] - 1e-3
 
 

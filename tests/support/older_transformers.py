@@ -55,6 +55,8 @@ def generate(model, ids, **options):
 if __name__ == "__main__":
     from functools import cache
 
+    # It would import these where they are installed, and they need newer libraries than its own.
+    sys.modules.update(dict.fromkeys(["kernels", "accelerate", "peft", "bitsandbytes"]))
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
     @cache

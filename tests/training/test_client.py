@@ -1,8 +1,10 @@
+import asyncio
 import json
 import os
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import openai
@@ -130,6 +132,15 @@ async def test_the_asyncio_client_does_the_same(client):
         assert_true(await other.convert_messages_to_experience(talk.messages))
         assert_close((await other.logprobs(reply.tokens))[-5:], reply.logprobs)
         assert await other.model_version == 0
+
+
+def test_an_asyncio_client_goes_from_one_event_loop_to_the_next(scripted):
+    client = AsyncClient(scripted.url, "org/smol")
+    # In a thread, since asyncio.run would take this one's loop away from the other tests.
+    with ThreadPoolExecutor(1) as thread:
+        for _ in range(3):
+            (only,) = thread.submit(asyncio.run, client.generate("a", max_tokens=1)).result()
+            assert only.model == "org/smol"
 
 
 def test_mistakes_are_named_and_half_an_answer_is_no_experience(scripted):

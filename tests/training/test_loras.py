@@ -1,6 +1,7 @@
 """LoRA adapters on the local engines, against peft."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -96,6 +97,9 @@ def test_a_bad_adapter_changes_nothing_and_one_for_some_replicas_is_routed(gatew
     }
     assert gateway.refused(COMPLETIONS, model="smol:e@gguf", prompt="a")["param"] == "lora"
 
+    (shutil.copytree(lora(2), tmp_path / "saved-over") / "adapter_model.safetensors").touch()
+    os.utime(next((tmp_path / "saved-over").glob("*.gguf")), (0, 0))
+    assert "older than" in refusal(tmp_path / "saved-over")
     assert "adapter_config.json" in refusal(checkpoint(1))
     assert "no replica can load it" in refusal(lora(1, untied(0)))
     shutil.copytree(folder, spoilt := tmp_path / "spoilt")

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.http import ADMIN_KEY, COMPLETIONS, LOGPROBS, events, joined, wait_until
-from tests.support.scripted import END, TOKEN, playing, scripted_gateway
+from tests.support.scripted import END, FOREVER, TOKEN, playing, scripted_gateway
 from tests.support.weights import results
 from tokenport_adapters.errors import EngineUnavailable, JobNotStarted, LoadError
 from tokenport_adapters.protocol import Status
@@ -122,6 +122,16 @@ def test_one_that_was_away_or_restarts_with_its_first_weights_catches_up_before_
     a.info = replace(a.info, weight_version="0")
     assert served(gateway, model="org/smol@a") == ("a", "2")
     assert a.loaded == ["step-1", "step-2", "step-2"]
+
+
+def test_a_shutdown_ends_an_update_that_is_waiting(threads):
+    with scripted_gateway(admin_key=ADMIN_KEY, shutdown={"grace": 0}) as gateway:
+        gateway.engine.script = playing(TOKEN, FOREVER)
+        asking = threads.submit(gateway.send, COMPLETIONS, prompt="a")
+        wait_until(lambda: gateway.engine.open)
+        updating = threads.submit(update, gateway)
+        wait_until(lambda: states(gateway) == ["draining 0"])
+    assert updating.result().status_code == asking.result().status_code == 503
 
 
 def test_a_version_names_one_set_of_weights_and_a_name_beats_a_tag():

@@ -78,7 +78,7 @@ async def load_lora(exchange: Exchange, request: SourcesRequest) -> None:
         await model.upkeep.load_lora(lora, replicas)
         model.pool.desired.loras[name] = lora
     except LoadError as error:
-        raise ApiError(f"Nothing was changed: {error}.", "source", code="invalid_weights") from None
+        raise ApiError(f"Nothing was changed: {error}.", code="invalid_weights") from None
     finally:
         lora.users -= 1
     log.info("%s: the adapter '%s' is loaded", model.name, name)
@@ -104,6 +104,7 @@ def _model(exchange: Exchange) -> Model:
 
 
 def _expanded(source: str) -> str:
+    source = source.rstrip("/") or source
     return str(Path.home() / source[2:]) if source.startswith("~/") else source
 
 

@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 
 class AsyncClient(BaseClient):
+    _loop: asyncio.AbstractEventLoop | None = None
+
     async def generate(self, prompts: Prompts, **sampling: Any) -> list[Experience]:
         return self._recorded(await self._run(self._calls.generate(prompts, sampling)))
 
@@ -52,6 +54,7 @@ class AsyncClient(BaseClient):
         return self._openai
 
     async def close(self) -> None:
+        self._follow_loop()
         if http := vars(self).pop("_http", None):
             await http.aclose()
         if openai := vars(self).pop("_openai", None):
@@ -73,7 +76,14 @@ class AsyncClient(BaseClient):
 
         return asyncio_class(self.model, self._history)(**self._openai_settings())
 
+    def _follow_loop(self) -> None:
+        """Connections belong to one event loop, and a trainer may start another at every step."""
+        if self._loop not in (None, loop := asyncio.get_running_loop()):
+            vars(self).pop("_http", None)
+        self._loop = loop
+
     async def _run(self, call: Call[T]) -> T:
+        self._follow_loop()
         try:
             request = next(call)
             while True:

@@ -110,7 +110,7 @@ class Calls:
         said = next(each for each in reversed(given) if each["role"] == "assistant").get("content")
         if isinstance(said, list):
             said = "\n".join(part.get("text", "") for part in said)
-        return replace(scored, prompt_text=text, response_text=said or "")
+        return replace(scored, prompt_text=text, response_text=said or "", model=self._model)
 
     def model_version(self) -> Call[int | str]:
         path = f"/v1/models/{quote(self._model)}"

@@ -54,6 +54,8 @@ class _Conversation(Generic[C]):
         fields = self._sampling | sampling
         if fields.get("n", 1) != 1 or fields.get("num_return_sequences", 1) != 1:
             raise ValueError("A conversation has one reply a turn; make one for each rollout.")
+        if fields.get("continue_final_message"):
+            raise ValueError("A conversation takes whole turns; to go on with one, use chat().")
         if isinstance(said, str):
             return [*self.history, {"role": self._user_role, "content": said}], fields
         return self.history + plain_messages([said] if isinstance(said, dict) else said), fields

@@ -26,6 +26,8 @@ class Experience:
     response_text: str | None = None
     finish_reason: str | None = None
     weight_version: str | None = None
+    model: str | None = None
+    """As the request named it, and so with any adapter."""
     message: Json | None = None
     """A chat's reply, with its token ids, to append to the messages for the next turn."""
 
@@ -76,6 +78,7 @@ def from_choice(choice: Json, reply: Json) -> Experience:
         response_text=(message.get("content") or "") if message else choice["text"],
         finish_reason=choice.get("finish_reason"),
         weight_version=choice.get("weight_version"),
+        model=reply.get("model"),
         message=message,
     )
 
@@ -107,6 +110,7 @@ def join_turns(turns: Sequence[Experience]) -> Experience:
             )
         span = slice(turn.prompt_length, len(turn.tokens))
         logprobs[span], mask[span] = turn.logprobs, True
+    is_one_model = len({turn.model for turn in turns}) == 1
     is_one_version = len({turn.weight_version for turn in turns}) == 1
     return replace(
         last,
@@ -115,6 +119,7 @@ def join_turns(turns: Sequence[Experience]) -> Experience:
         action_mask=mask[first.prompt_length :],
         prompt_text=first.prompt_text,
         weight_version=last.weight_version if is_one_version else None,
+        model=last.model if is_one_model else None,
     )
 
 

@@ -1,6 +1,7 @@
 """One entry under a model's `replicas`, and the replicas that it stands for."""
 
 import asyncio
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -10,6 +11,7 @@ from tokenport.routing.desired import Desired
 from tokenport.routing.replica import Replica
 from tokenport_adapters.protocol import Codec
 from tokenport_adapters.registry import ReplicaSpec, Tls
+from tokenport_adapters.updates import Files
 
 
 def replica_spec(config: ReplicaConfig, model: ModelConfig, public_name: str) -> ReplicaSpec:
@@ -37,6 +39,7 @@ class Member:
         self, config: ReplicaConfig, spec: ReplicaSpec, metrics: Metrics, desired: Desired
     ) -> None:
         self.config, self.spec = config, spec
+        self.first_files = Files.at(Path(spec.source).absolute())
         # Made even where it is never started, so that a missing extra is found at once.
         self.replicas = [Replica(config, spec, metrics, desired)]
         self.local = self.replicas[0].engine.local

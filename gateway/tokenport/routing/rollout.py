@@ -38,9 +38,10 @@ async def roll_out(pool: Pool, release: Release) -> dict[Replica, Outcome]:
     """Raises, and leaves the old version in service, unless some replica takes the new one."""
     try:
         found = await inspect_all(pool.replicas, release)
+        _check_none_is_stale(pool, release)
     except LoadError as error:
         message = f"No replica was touched: {error}."
-        raise ApiError(message, "source", code="invalid_weights") from error
+        raise ApiError(message, code="invalid_weights") from error
     is_repeat = _is_repeat(pool, release)
     outcomes: dict[Replica, Outcome] = {}
     for replica, files in found.items():
@@ -67,6 +68,18 @@ async def catch_up(pool: Pool, replica: Replica) -> None:
     except (LoadError, EngineError) as error:
         outcome = Outcome.of(error)
     _record(pool, replica, outcome)
+
+
+def _check_none_is_stale(pool: Pool, release: Release) -> None:
+    """A GGUF file that was not converted again would put two sets of weights under one version."""
+    current = pool.desired.release
+    earlier = current.stamps.values() if current else [each.first_files for each in pool.members]
+    given = [files for files in release.stamps.values() if files.stamp]
+    old = [files for files in given if files in earlier]
+    if old and len(old) < len(given) and release.version != pool.desired.version:
+        raise LoadError(
+            f"'{old[0].path}' is what the current version has, but the other sources are new"
+        )
 
 
 def _is_repeat(pool: Pool, release: Release) -> bool:
@@ -128,4 +141,4 @@ def _none_took(outcomes: dict[Replica, Outcome], tried: bool) -> ApiError:
     message = f"No replica took the update, so the old version stays. {why or 'There is none'}."
     if tried or any(outcome.result == "pending" for outcome in outcomes.values()):
         return ApiError(message, code="update_failed", status=502)
-    return ApiError(message, "source", code="invalid_weights")
+    return ApiError(message, code="invalid_weights")

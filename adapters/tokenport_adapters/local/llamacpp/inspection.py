@@ -10,6 +10,8 @@ from tokenport_adapters.protocol import EngineInfo
 from tokenport_adapters.updates import Files, Unsuitable
 
 _TRIAL_SECONDS = 3600
+# Copying a folder gives its files new times, in any order.
+_COPYING_SECONDS = 2
 
 
 def inspect_model(source: str, current: EngineInfo) -> Files:
@@ -42,6 +44,13 @@ def _find(source: str, remedy: str) -> Files:
         if ".safetensors" in kinds and ".gguf" not in kinds:
             raise Unsuitable(remedy)
     try:
-        return Files.at(find_gguf(source, None, None).absolute())
+        file = find_gguf(source, None, None).absolute()
     except LoadError as error:
         raise LoadError(str(error).replace("Set the filename option to", "Name")) from error
+    saved = [each.stat().st_mtime for each in Path(source).glob("*.safetensors")]
+    if max(saved, default=0) > file.stat().st_mtime + _COPYING_SECONDS:
+        raise LoadError(
+            f"'{file}' is older than the safetensors beside it. Convert them again, or if it is "
+            "current, name the file itself for this replica"
+        )
+    return Files.at(file)
