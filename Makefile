@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 ENGINE := $(if $(shell echo '$(MODEL)' | grep -iE '[.-]gguf$$'),llamacpp,transformers)
 
-.PHONY: serve test lint quick generated soak
+.PHONY: serve test lint quick generated soak batch-memory
 
 serve: $(VENV)/.$(ENGINE)
 	$(BIN)/tokenport serve '$(MODEL)' $(ARGS)
@@ -31,6 +31,9 @@ generated: $(VENV)/.dev
 soak: $(VENV)/.dev
 	$(BIN)/python -m tests.benchmarks.soak $(ARGS)
 
+batch-memory: $(VENV)/.dev
+	$(BIN)/python -m tests.benchmarks.batch_memory $(ARGS)
+
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
@@ -42,6 +45,6 @@ $(VENV)/.transformers $(VENV)/.llamacpp: $(VENV)/.%: $(VENV)/.created pyproject.
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.created pyproject.toml constraints.txt
-	$(INSTALL) --editable '.[transformers,triton,redis]' --group dev
+	$(INSTALL) --editable '.[transformers,triton,redis,parquet]' --group dev
 	$(INSTALL) --editable '.[llamacpp]' || echo 'llama.cpp could not be built: its tests will be skipped.'
 	touch $@

@@ -2,6 +2,7 @@
 
 import typer
 
+from tokenport.cli.batch import batch
 from tokenport.cli.check import check
 from tokenport.cli.serve import serve
 from tokenport.cli.verify import verify
@@ -15,3 +16,4 @@ app = typer.Typer(
 app.command()(serve)
 app.command()(check)
 app.command()(verify)
+app.command()(batch)

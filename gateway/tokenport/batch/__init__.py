@@ -1,0 +1,1 @@
+"""Runs a file of rows through a gateway. Start reading at `job.py`."""

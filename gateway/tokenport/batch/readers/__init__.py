@@ -1,0 +1,1 @@
+"""A reader for each kind of file. Each yields rows one at a time."""

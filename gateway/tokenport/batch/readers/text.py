@@ -1,0 +1,60 @@
+"""Turns a file's bytes into text, and reads a file of lines."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from tokenport.batch.rows import Row
+from tokenport.batch.settings import BatchError
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = {
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+}
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+_PIECE = 2**16
+
+
+def open_text(path: Path, errors: str = "strict") -> TextIO:
+    """UTF-8, unless a byte-order mark says otherwise. Every line ending becomes a line feed."""
+    with path.open("rb") as file:
+        head = file.read(4)
+    encoding = next((name for marks, name in _MARKS.items() if head.startswith(marks)), "utf-8-sig")
+    return path.open(encoding=encoding, errors=errors)
+
+
+def check_text(path: Path) -> None:
+    """The old encodings cannot be told apart for certain, so they are named and not guessed."""
+    line = 1
+    with open_text(path, errors="surrogateescape") as file:
+        try:
+            while piece := file.read(_PIECE):
+                if line == 1 and "\0" in piece.partition("\n")[0] + piece[:2]:
+                    problem = "it is binary, or UTF-16 without a byte-order mark"
+                    raise BatchError(f"{path}: {problem}. Save it as UTF-8.")
+                if found := _ESCAPED_BYTE.search(piece):
+                    line += piece.count("\n", 0, found.start())
+                    raise BatchError(
+                        f"{path}:{line}: byte 0x{ord(found[0]) & 0xFF:02X} is not valid "
+                        f"{file.encoding.removesuffix('-sig').upper()}. The file is damaged, or "
+                        "in an older encoding such as Windows-1252. Save it as UTF-8."
+                    )
+                line += piece.count("\n")
+        except UnicodeDecodeError as error:
+            problem = f"not valid {file.encoding.upper()} ({error.reason})"
+            raise BatchError(f"{path}: {problem}. Save it as UTF-8.") from None
+
+
+def filled_lines(path: Path) -> Iterator[str]:
+    with open_text(path) as file:
+        for line in file:
+            # Files that were joined keep their marks.
+            if (text := line.removeprefix("\ufeff").removesuffix("\n")).strip():
+                yield text
+
+
+def read_lines(path: Path) -> Iterator[Row]:
+    return map(Row, filled_lines(path))

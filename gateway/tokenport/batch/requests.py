@@ -1,0 +1,137 @@
+"""Makes a request of each row."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from tokenport.batch.rows import USUAL_COLUMNS, BadRow, Row, cell, fold, listed
+from tokenport.batch.settings import BatchError, Settings, Task
+from tokenport.errors import shorten
+
+ROUTES = {
+    Task.GENERATE: "/v1/completions",
+    Task.CHAT: "/v1/chat/completions",
+    Task.SCORE: "/v1/logprobs",
+    Task.EMBED: "/v1/embeddings",
+}
+_TASKS = {route: task for task, route in ROUTES.items()}
+_LOW_PRIORITY = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    task: Task
+    body: dict[str, Any]
+    is_plural: bool = False
+    """Its row holds a list, so its output is a list too, even of one."""
+
+
+def is_openai_line(value: Any) -> bool:
+    """A table of web pages may have `url` and `body` too, but its body is text."""
+    return isinstance(value, dict) and "url" in value and isinstance(value.get("body"), dict)
+
+
+class Requests:
+    def __init__(self, settings: Settings, column: str | None) -> None:
+        self.settings, self._column = settings, column
+        has_messages = column is not None and fold(column) == "messages"
+        self._task = settings.task or (Task.CHAT if has_messages else Task.GENERATE)
+        self._has_messages = has_messages
+
+    def of(self, row: Row) -> Request:
+        """Raises `BadRow`."""
+        if row.problem:
+            raise BadRow(row.problem)
+        if is_openai_line(row.value) and self.settings.column is None:
+            return self._of_openai_line(row.value)
+        body = _content_fields(self._task, self._content(row.value))
+        if (column := self.settings.continuation_column) is None:
+            return self._request(self._task, body)
+        if not isinstance(row.value, dict):
+            raise BadRow(f"The row has no columns, and so no '{column}'.")
+        given = cell(row.value, column)
+        is_plural = isinstance(given, list) and bool(given) and not _is_ids(given)
+        body["continuations"] = given if is_plural else [given]
+        for each in body["continuations"]:
+            _check_text(each, "continuation")
+        return self._request(self._task, body, is_plural)
+
+    def control(self, task: Task) -> Request:
+        """The job's settings on a harmless row. If this fails too, no row is to blame."""
+        body = _content_fields(task, "Hello")
+        if self.settings.continuation_column is not None:
+            body["continuations"] = [" there"]
+        if task is Task.SCORE and {"tools", "chat_template_kwargs"} & self.settings.fields.keys():
+            body["messages"] = _content_fields(Task.CHAT, body.pop("prompt"))["messages"]
+        request = self._request(task, body)
+        if task is Task.SCORE and isinstance(start := request.body.get("start"), int):
+            # A later position may suit the rows, though this one is too short for it.
+            request.body["start"] = min(start, 1)
+        return request
+
+    def _request(self, task: Task, body: dict[str, Any], is_plural: bool = False) -> Request:
+        fixed = {"model": self.settings.model, "priority": _LOW_PRIORITY}
+        return Request(task, body | fixed | self.settings.fields, is_plural)
+
+    def _content(self, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        if self._column is None:
+            sought = f"The row has no column called any of {listed(USUAL_COLUMNS)}."
+            raise BadRow(f"{sought} It has: {listed(value)}. Name one with --column.")
+        content = cell(value, self._column)
+        if self._has_messages and isinstance(content, str) and content.lstrip().startswith("["):
+            # A table can hold a conversation only as JSON text.
+            try:
+                return msgspec.json.decode(content)
+            except (msgspec.DecodeError, RecursionError):
+                raise BadRow("The messages begin as a list, but are not valid JSON.") from None
+        return content
+
+    def _of_openai_line(self, line: dict[str, Any]) -> Request:
+        route, body, settings = str(line["url"]), line["body"], self.settings
+        if (task := _TASKS.get(route)) is None:
+            raise BadRow(f"The url {shorten(route)!r} is not one of {listed(_TASKS)}.")
+        if settings.task not in (None, task):
+            raise BadRow(f"The url is {route}, but --task is {settings.task}.")
+        if line.get("method", "POST") != "POST" or body.get("stream"):
+            raise BadRow("A batch line must be a POST that does not stream.")
+        if settings.continuation_column is not None:
+            raise BadRow("A batch line is a whole request, and takes no --continuation-column.")
+        if not settings.model_is_given and (named := body.get("model")) not in (
+            None,
+            settings.model,
+        ):
+            raise BatchError(
+                f"a line names the model {shorten(repr(named))}, and the config's first is "
+                f"'{settings.model}'. Say with --model which one is to run all lines."
+            )
+        lists = (body.get(name) for name in ("prompt", "input", "continuations"))
+        is_plural = any(isinstance(each, list) and not _is_ids(each) for each in lists)
+        return self._request(task, body, is_plural)
+
+
+def _content_fields(task: Task, content: Any) -> dict[str, Any]:
+    if isinstance(content, list) and content and all(isinstance(each, dict) for each in content):
+        if task not in (Task.CHAT, Task.SCORE):
+            raise BadRow("The row holds messages, which need --task chat or --task score.")
+        return {"messages": content}
+    _check_text(content, "text")
+    if task is not Task.CHAT:
+        return {"input" if task is Task.EMBED else "prompt": content}
+    if _is_ids(content):
+        raise BadRow("The row holds token ids, and a chat needs text or messages.")
+    return {"messages": [{"role": "user", "content": content}]}
+
+
+def _check_text(value: Any, what: str) -> None:
+    # The gateway would take an empty prompt, and write from nothing.
+    if value is None or value in ("", []):
+        raise BadRow(f"The row's {what} is empty.")
+    if not (isinstance(value, str) or _is_ids(value)):
+        raise BadRow(f"The row's {what} is neither a string nor a list of token ids.")
+
+
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, list) and all(type(each) is int for each in value)

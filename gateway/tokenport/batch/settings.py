@@ -1,0 +1,72 @@
+"""What a job is asked to do, and the error that stops it."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+import msgspec
+
+_NOT_FOR_SET = {
+    "model": "use --model",
+    "stream": "a batch writes whole results",
+    **dict.fromkeys(("prompt", "messages", "input"), "each row gives it; see --column"),
+}
+
+
+class BatchError(Exception):
+    """Stops the job. Its message is one line for the user."""
+
+
+class Task(StrEnum):
+    GENERATE = "generate"
+    CHAT = "chat"
+    SCORE = "score"
+    EMBED = "embed"
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    model: str
+    model_is_given: bool
+    """If not, it is a config's first."""
+    task: Task | None
+    column: str | None
+    continuation_column: str | None
+    fields: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        if self.continuation_column is None:
+            return
+        if self.task is not Task.SCORE:
+            raise BatchError("--continuation-column needs --task score")
+        if "continuations" in self.fields:
+            raise BatchError("give either --continuation-column or --set continuations")
+
+
+def parse_fields(pairs: list[str]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not (key and equals):
+            raise BatchError(f"--set takes KEY=VALUE, not '{pair}'")
+        if key in _NOT_FOR_SET:
+            raise BatchError(f"--set cannot set {key}: {_NOT_FOR_SET[key]}")
+        if key in fields:
+            raise BatchError(f"--set gives {key} twice; for several values, give a JSON list")
+        fields[key] = _parse_value(key, text)
+    return fields
+
+
+def _parse_value(key: str, text: str) -> Any:
+    """JSON, else text. YAML would turn the stop strings `no` and `###` into other things."""
+    try:
+        return msgspec.json.decode(text)
+    except UnicodeError:
+        raise BatchError(f"--set {key}: the value is not UTF-8 text") from None
+    except msgspec.DecodeError:
+        if text.lstrip().startswith(("[", "{")):
+            raise BatchError(
+                f"--set {key}: the value is not valid JSON. Strings in it need double quotes, "
+                f"""as in --set 'stop=["[END]"]'."""
+            ) from None
+        return text
