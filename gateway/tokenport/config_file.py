@@ -24,12 +24,11 @@ class ConfigFileError(Exception):
 
 def load_config(file: Path) -> Config:
     try:
-        root, data = _parse(file.read_bytes())
+        root, data = _parse(content := file.read_bytes())
     except OSError as error:
         raise ConfigFileError(f"{file}: {error.strerror}") from None
     except yaml.reader.ReaderError as error:
-        message = f"byte {error.position} is not valid text ({error.reason}). Save it as UTF-8."
-        raise ConfigFileError(f"{file}: {message}") from None
+        raise ConfigFileError(f"{_not_text(file, content, error)}. Save it as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         is_syntax = type(error) is not yaml.MarkedYAMLError
@@ -52,6 +51,16 @@ def parse_option(key: str, text: str) -> Any:
         return text if key in _TEXT_KEYS else _parse(text.encode())[1]
     except (yaml.YAMLError, ValueError):
         return text
+
+
+def _not_text(file: Path, content: bytes, error: yaml.reader.ReaderError) -> str:
+    if b"\0" in content[:2]:
+        return f"{file}: it is binary, or UTF-16 without a byte-order mark"
+    if error.encoding == "utf-8":
+        line = content.count(b"\n", 0, error.position) + 1
+        cause = "The file may be in an older encoding such as Windows-1252"
+        return f"{file}:{line}: byte 0x{content[error.position]:02X} is not valid UTF-8. {cause}"
+    return f"{file}: position {error.position} is not valid text ({error.reason})"
 
 
 def _parse(content: bytes) -> tuple[yaml.Node | None, Any]:

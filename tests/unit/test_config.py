@@ -35,14 +35,32 @@ def test_engines_names_and_paths_are_filled_in(load, tmp_path):
     }
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_reads_the_same(load, encoding):
     assert load(CONFIG.replace("\n", "\r\n"), encoding) == load(CONFIG)
 
 
-def test_a_legacy_encoding_is_refused_with_the_remedy(load):
-    with pytest.raises(ConfigFileError, match="Save it as UTF-8"):
-        load(CONFIG, "cp1252")
+def test_big_endian_utf_16_reads_the_same(load):
+    assert load("\ufeff" + CONFIG, "utf-16-be") == load(CONFIG)
+
+
+def test_crlf_leaves_no_carriage_return_in_a_template(load):
+    text = CONFIG + "    chat_template: |\n      {{ messages }}\n      end\n"
+    model = load(text.replace("\n", "\r\n")).models["smol"]
+    assert model.chat_template == "{{ messages }}\nend\n"
+
+
+@pytest.mark.parametrize(
+    ("encoding", "cause"),
+    [
+        ("cp1252", "config.yaml:3: .*Windows-1252"),
+        ("utf-16-le", "UTF-16 without a byte-order mark"),
+        ("utf-16-be", "UTF-16 without a byte-order mark"),
+    ],
+)
+def test_an_encoding_that_cannot_be_known_is_named_with_the_remedy(load, encoding, cause):
+    with pytest.raises(ConfigFileError, match=f"{cause}.*Save it as UTF-8"):
+        load(CONFIG, encoding)
 
 
 @pytest.mark.parametrize(

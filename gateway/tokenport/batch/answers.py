@@ -8,7 +8,7 @@ from time import monotonic
 
 from tokenport.batch.connection import Connection, Kind, Setback
 from tokenport.batch.requests import Request, Requests
-from tokenport.batch.results import Failure, Output
+from tokenport.batch.results import INVALID_ROW, Failure, Output
 from tokenport.batch.rows import BadRow, Row
 from tokenport.batch.settings import BatchError, Task
 
@@ -33,7 +33,7 @@ class Answers:
         try:
             request = self._requests.of(row)
         except BadRow as problem:
-            return Failure("invalid_row", str(problem))
+            return Failure(INVALID_ROW, str(problem))
         started, pauses, tries = monotonic(), _pauses(), 0
         while isinstance(outcome := await self._send(request), Setback):
             if outcome.kind is Kind.REFUSED:

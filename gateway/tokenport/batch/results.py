@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from tokenport.batch.requests import Request
 
+INVALID_ROW = "invalid_row"
+"""The code of a row of which no request could be made."""
 _FRAMING = ("index", "object", "role")
 _ABOUT_THE_PROMPT = ("prompt_token_ids", "prompt_text", "prompt_logprobs")
 

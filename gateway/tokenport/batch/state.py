@@ -68,8 +68,7 @@ def state_path(output: Path) -> Path:
 
 
 def read_state(path: Path) -> State | None:
-    """None if there is none, or a kill left it empty."""
-    if not path.exists() or (path.is_file() and not path.stat().st_size):
+    if not path.exists():
         return None
     foreign = BatchError(f"{path} is in the way, and is not a batch job's resume state")
     if not path.is_file() or path.stat().st_size > _LARGEST_BYTES:

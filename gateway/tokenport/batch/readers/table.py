@@ -1,6 +1,7 @@
 """Reads CSV and TSV. The header is found by a column's name, and gives away the delimiter."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -14,6 +15,9 @@ from tokenport.batch.settings import BatchError
 from tokenport.errors import shorten
 
 _DELIMITERS = ",;\t|"
+_STATED_DELIMITER = re.compile(f"sep=([{_DELIMITERS}])")
+_EVERYDAY_WORDS = {"text", "input"}
+"""Usual names of a column that may well be a cell's value too."""
 _ROWS_TO_SEARCH = 30
 _LONGEST_CELL = 2**26
 
@@ -103,6 +107,8 @@ def _head(path: Path, delimiter: str) -> list[_Record]:
 def _find_header(path: Path, column: str | None) -> _Record:
     # A header of one cell shows no delimiter, and then the file's name decides.
     delimiters = _DELIMITERS if path.suffix.lower() == ".csv" else f"\t{_DELIMITERS}"
+    if stated := _STATED_DELIMITER.fullmatch(next(filled_lines(path))):
+        delimiters = stated[1]
     heads = {delimiter: _head(path, delimiter) for delimiter in delimiters}
     records = [record for head in heads.values() for record in head]
     named = [record for record in records if record.names(column)]
@@ -111,7 +117,8 @@ def _find_header(path: Path, column: str | None) -> _Record:
     header = min(named, key=lambda record: (record.line, -record.width))
     above = [record for record in heads[header.delimiter] if record.line < header.line]
     # A title is narrower than the table. Anything else may be data, or the true header.
-    widest_title = max(header.width - 1, 1 if column else 0)
+    is_sure = column or not header.names(None) & _EVERYDAY_WORDS
+    widest_title = max(header.width - 1, 1 if is_sure else 0)
     rivals = [record for record in above if record.width > widest_title]
     if header.width == 1:
         wider = (record for record in named if record.width > 1)
