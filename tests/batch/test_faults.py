@@ -92,6 +92,25 @@ def test_a_row_that_alone_makes_the_gateway_fail_is_recorded_without_a_request_i
     assert "req-1" not in job.output.read_text()
 
 
+def test_rows_that_crash_the_engine_are_recorded_and_those_beside_them_are_not(job, proxy):
+    engine = {"crashes": 0, "refusals_left": 0}
+
+    async def crash_under_some(request):
+        before, prompt = engine["crashes"], (await request.json())["prompt"]
+        if engine["refusals_left"]:
+            engine["refusals_left"] -= 1
+            return error(503, "model_unavailable")
+        if prompt in ([101], [104], [105]):
+            engine.update(crashes=engine["crashes"] + 1, refusals_left=2)
+        await asyncio.sleep(0.03)
+        is_lost = engine["crashes"] > before
+        return error(502, "engine_error") if is_lost else await proxy.forward(request)
+
+    proxy.fault = crash_under_some
+    lines = job.write(IDS[:12]).results("--concurrency", 6, status=3)
+    assert [line["index"] for line in lines if "error" in line] == [1, 4, 5]
+
+
 def test_an_engine_that_fails_every_request_stops_the_job(job_at):
     class Broken(EngineError):
         is_engines_fault = False

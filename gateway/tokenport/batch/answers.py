@@ -4,6 +4,7 @@ import asyncio
 import random
 import re
 from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, nullcontext
 from time import monotonic
 
 from tokenport.batch.connection import Connection, Kind, Setback
@@ -11,12 +12,15 @@ from tokenport.batch.requests import Request, Requests
 from tokenport.batch.results import INVALID_ROW, Failure, Output
 from tokenport.batch.rows import BadRow, Row
 from tokenport.batch.settings import BatchError, Task
+from tokenport.batch.turns import Turns
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10.0
 _PATIENCE_SECONDS = 30 * 60
-_TRIES = 3
+_TRIES_AMONG_OTHERS, _TRIES_ALONE = 2, 3
 # The gateway refuses a prompt under which replicas died for 300 seconds, guilty or not.
 _QUARANTINE_SECONDS = 330
+
+_Turn = Callable[[], AbstractAsyncContextManager[None]]
 
 
 class Answers:
@@ -26,7 +30,7 @@ class Answers:
         self._connection, self._requests, self._on_wait = connection, requests, on_wait
         self._has_worked = False
         self._verdicts: dict[tuple[Task, str, str], Failure | None] = {}
-        self._judging = asyncio.Lock()
+        self._judging, self._turns = asyncio.Lock(), Turns()
 
     async def to(self, row: Row) -> Output | Failure:
         """Raises `BatchError` if the job cannot go on."""
@@ -34,59 +38,61 @@ class Answers:
             request = self._requests.of(row)
         except BadRow as problem:
             return Failure(INVALID_ROW, str(problem))
-        started, pauses, tries = monotonic(), _pauses(), 0
-        while isinstance(outcome := await self._send(request), Setback):
+        pauses, faults, held_since = _pauses(), 0, None
+        outcome = await self._send(request, self._turns.shared)
+        while isinstance(outcome, Setback):
             if outcome.kind is Kind.REFUSED:
                 await self._check_settings(request.task, outcome.failure)
                 return outcome.failure
-            is_held = outcome.failure.code == "prompt_quarantined"
-            if is_held and monotonic() - started < _QUARANTINE_SECONDS:
+            if is_held := outcome.failure.code == "prompt_quarantined":
+                held_since = held_since or monotonic()
+            if is_held and held_since and monotonic() - held_since < _QUARANTINE_SECONDS:
                 self._on_wait(outcome.failure.message)
-            elif await self._fails_alone(request.task):
-                tries += 1
-                if tries == _TRIES:
-                    return outcome.failure
-            else:
-                tries = 0
+            elif (faults := faults + 1) == _TRIES_AMONG_OTHERS + _TRIES_ALONE:
+                return outcome.failure
             await asyncio.sleep(next(pauses))
+            if faults < _TRIES_AMONG_OTHERS:
+                outcome = await self._send(request, self._turns.shared)
+            else:
+                outcome = await self._send_alone(request)
         return outcome
 
-    async def _send(self, request: Request) -> Output | Setback:
+    async def _send_alone(self, request: Request) -> Output | Setback:
+        """To a gateway that has just passed a harmless row, so that a fault is this row's own.
+
+        A row that crashes an engine fails all those beside it too.
+        """
+        async with self._turns.alone():
+            await self._send_control(request.task)
+            return await self._send(request, nullcontext)
+
+    async def _send(self, request: Request, turn: _Turn) -> Output | Setback:
         """Again and again, while the gateway is busy or down."""
         pauses, last_up = _pauses(), monotonic()
-        while isinstance(outcome := await self._connection.send(request), Setback):
-            if outcome.kind not in (Kind.BUSY, Kind.DOWN):
+        while True:
+            async with turn():
+                outcome = await self._connection.send(request)
+            if not isinstance(outcome, Setback):
+                self._has_worked = True
                 return outcome
             if outcome.kind is Kind.BUSY:
                 last_up = monotonic()
-            else:
+            elif outcome.kind is Kind.DOWN:
                 # It may come back with another config.
                 self._verdicts.clear()
+            else:
+                return outcome
             self._wait_or_give_up(outcome.failure, last_up)
             await asyncio.sleep(outcome.retry_after + next(pauses))
-        self._has_worked = True
-        return outcome
-
-    async def _fails_alone(self, task: Task) -> bool:
-        """Whether a harmless row passes right now. If not, returns once it does."""
-        control = self._requests.control(task)
-        outcome = await self._connection.send(control)
-        while isinstance(outcome, Setback) and outcome.kind is Kind.BUSY:
-            await asyncio.sleep(outcome.retry_after + _FIRST_PAUSE)
-            outcome = await self._connection.send(control)
-        if not isinstance(outcome, Setback) or outcome.kind is Kind.REFUSED:
-            return True
-        await self._send_control(task)
-        return False
 
     async def _send_control(self, task: Task) -> Failure | None:
         """Its refusal, if it gets one. Waits while the engines fail it."""
         control, pauses, since, faults = self._requests.control(task), _pauses(), monotonic(), 0
-        while isinstance(outcome := await self._send(control), Setback):
+        while isinstance(outcome := await self._send(control, nullcontext), Setback):
             if outcome.kind is Kind.REFUSED:
                 return outcome.failure
             faults += 1
-            if faults > _TRIES and not self._has_worked:
+            if faults > _TRIES_ALONE and not self._has_worked:
                 raise BatchError(f"every request fails: {outcome.failure.message}")
             self._wait_or_give_up(outcome.failure, since)
             await asyncio.sleep(next(pauses))

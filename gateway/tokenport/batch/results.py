@@ -32,6 +32,8 @@ def _result(choice: dict[str, Any]) -> Output:
     # Fields are left out by name, not kept by name, so that those of a newer gateway stay.
     if (message := choice.pop("message", None)) is not None:
         choice = {"text": message.pop("content") or "", **message, **choice}
+    elif "text" in choice:
+        choice = {"text": choice.pop("text"), **choice}
     for call in choice.get("tool_calls") or ():
         # The gateway draws it at random.
         call.pop("id", None)
