@@ -5,17 +5,20 @@ python -m tests.benchmarks.batch_memory [ROWS] [jsonl|json|csv|txt|parquet]
 
 import argparse
 import json
+import multiprocessing
 import re
+import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tests.support.gateway import TOKENPORT, attached
-from tests.support.servers import stand_in
+from aiohttp import web
+
+from tests.support.gateway import TOKENPORT
 
 MOST_GROWTH = 1.05
 
@@ -41,6 +44,33 @@ def write_input(path, count):
         file.write(tail)
 
 
+def answer_as_a_gateway(listener):
+    """Only the command's memory is measured, and a real gateway would be far slower."""
+    choice = {"text": " a", "finish_reason": "length", "replica": "a", "weight_version": "0"}
+
+    async def models(_):
+        return web.json_response({"data": [{"id": "smol", "replicas": []}]})
+
+    async def complete(request):
+        usage = {"prompt_tokens": len((await request.json())["prompt"]), "completion_tokens": 1}
+        return web.json_response({"choices": [choice], "usage": usage})
+
+    app = web.Application()
+    app.add_routes([web.get("/v1/models", models), web.post("/v1/completions", complete)])
+    web.run_app(app, sock=listener, print=None, access_log=None)
+
+
+@contextmanager
+def stand_in():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        process = multiprocessing.Process(target=answer_as_a_gateway, args=(listener,))
+        process.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            process.kill()
+
+
 def peak_megabytes(command):
     """By the kernel's high-water mark. `getrusage` would count this process's memory too."""
     peak = 0
@@ -59,7 +89,7 @@ def check_output(path, count):
         for at, (text, prompt) in enumerate(zip(file, prompts(count), strict=True)):
             line = json.loads(text)
             assert line["index"] == at and line["input"] in (prompt, {"prompt": prompt})
-            assert line["output"]["usage"]["completion_tokens"] == 1
+            assert line["output"]["usage"]["prompt_tokens"] == len(prompt)
 
 
 def measure(url, kind, count):
@@ -86,8 +116,8 @@ def main():
     kinds = ["jsonl", "json", "csv", "txt", "parquet"]
     parser.add_argument("kind", choices=kinds, nargs="?", default="jsonl")
     given = parser.parse_args()
-    with stand_in(seconds_per_step=0) as url, attached({"engine": "vllm", "url": url}) as gateway:
-        small, large = (measure(gateway.url, given.kind, n) for n in (given.rows // 10, given.rows))
+    with stand_in() as url:
+        small, large = (measure(url, given.kind, n) for n in (given.rows // 10, given.rows))
     print(f"ten times the rows: memory {large / small:.3f}")
     sys.exit(large / small > MOST_GROWTH)
 

@@ -7,7 +7,7 @@ import typer
 
 from tokenport.batch.settings import BatchError, Settings, Task, parse_fields
 from tokenport.cli.failure import fail
-from tokenport.cli.serve import _allow_many_connections
+from tokenport.cli.serve import allow_many_connections
 
 _SOME_ROWS_FAILED = 3
 
@@ -52,7 +52,7 @@ def batch(
     from tokenport.batch.private import PrivateGateway
     from tokenport.batch.progress import summary
 
-    _allow_many_connections()
+    allow_many_connections()
     gateway: Address | PrivateGateway
     try:
         if url and model and not config:

@@ -89,7 +89,7 @@ def _run(config: Config, file: Path | None, host: str, port: int) -> None:
         cause = str(error.strerror).partition(" (while")[0]
         fail(f"cannot listen on {host} port {port}: {cause}. Choose another --host or --port.")
     _set_up_logs()
-    _allow_many_connections()
+    allow_many_connections()
     address, port = listener.getsockname()[:2]
     url = f"http://{f'[{host}]' if is_ipv6 else host}:{port}"
 
@@ -112,7 +112,7 @@ def _set_up_logs() -> None:
     REQUEST_LOG.propagate = False
 
 
-def _allow_many_connections() -> None:
+def allow_many_connections() -> None:
     """A stream takes two files, and the usual soft limit is 1,024."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
