@@ -11,7 +11,13 @@ _SAMPLING = tuple(name for name in Sampling.__struct_fields__ if name != "temper
 RESUMING = frozenset({"resume", "resume+penalty", "resume+grammar"})
 """Going on after `Job.output`; and doing so under a rule that tells output from prompt."""
 
-NEVER_APPROXIMATE = RESUMING | {"image_url", "embeddings", "lora", "encoder_decoder"}
+NEVER_APPROXIMATE = RESUMING | {
+    "image_url",
+    "embeddings",
+    "lora",
+    "encoder_decoder",
+    "penalty_alpha",
+}
 """Without one of these, an answer would be to another question."""
 
 CAPABILITIES = frozenset(

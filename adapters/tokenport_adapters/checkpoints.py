@@ -15,11 +15,11 @@ from tokenport_adapters.updates import Files, Unsuitable
 
 _INDEX = "model.safetensors.index.json"
 _ARCHITECTURE = re.compile(
-    r"model_type|vocab_size|(hidden|intermediate)_size|head_dim|tie_word_embeddings|rope_theta"
+    r"model_type|vocab_size|(hidden|intermediate)_size|head_dim|rope_theta"
     r"|num_\w*(layers|heads|experts)|n_(layer|head|embd|positions)|max_position_embeddings"
 )
 # What a checkpoint may have or lack, depending on what saved it.
-_OPTIONAL = re.compile(r"lm_head\.weight|pooler\..*|.*(inv_freq|position_ids|attn\.(masked_)?bias)")
+_OPTIONAL = re.compile(r"pooler\..*|.*(inv_freq|position_ids|attn\.(masked_)?bias)")
 _WRAPPER = re.compile(r"^(model|transformer|bert|roberta)\.")
 # Loading any of these changes the base weights, which other requests use.
 _REWRITING_STARTS = ("pissa", "olora", "loftq", "corda", "lora_ga")
@@ -36,10 +36,11 @@ def inspect_checkpoint(source: str, spec: ReplicaSpec) -> Files:
         raise LoadError(f"'{source}' is a LoRA adapter. Add it under loras, or merge it")
     config = _read_config(folder / "config.json")
     shapes = _scanned(files := Files.at(folder))
+    is_untied = _flattened(config).get("tie_word_embeddings") is False
     # The first weights may be long gone, or only on a server's own disk.
     with suppress(_Unknown):
         _compare_configs(source, config, _original_config(spec))
-        _compare_shapes(source, shapes, _original_shapes(spec))
+        _compare_shapes(source, shapes, _original_shapes(spec), is_untied)
     return files
 
 
@@ -51,7 +52,7 @@ def inspect_adapter(source: str) -> Files:
         raise Unsuitable("it cannot load a GGUF adapter; name peft's folder for it")
     config = _read_config(folder / "adapter_config.json")
     if (kind := config.get("peft_type", "LORA")) != "LORA":
-        raise LoadError(f"'{source}' is a {kind} adapter, and only LORA ones are served")
+        raise LoadError(f"'{source}' has peft_type {kind!r}, and only 'LORA' is served")
     is_rewriting = str(config.get("init_lora_weights")).lower().startswith(_REWRITING_STARTS)
     if is_rewriting or config.get("bias", "none") != "none" or config.get("layer_replication"):
         settings = "init_lora_weights, bias or layer_replication"
@@ -62,11 +63,13 @@ def inspect_adapter(source: str) -> Files:
     return Files.at(folder)
 
 
-def has_tied_embeddings(files: Files) -> bool:
-    folder = Path(files.path)
-    stated = _flattened(_read_config(folder / "config.json")).get("tie_word_embeddings")
-    if stated is not None:
-        return bool(stated)
+def has_tied_embeddings(files: Files, spec: ReplicaSpec) -> bool:
+    """Whether the new weights or the first ones have, or the new ones lack an output head."""
+    configs = [_read_config(Path(files.path, "config.json"))]
+    with suppress(_Unknown):
+        configs.append(_original_config(spec))
+    if any(_flattened(config).get("tie_word_embeddings") for config in configs):
+        return True
     return not any(re.search("lm_head|embed_out", name) for name in _scanned(files))
 
 
@@ -146,11 +149,12 @@ def _compare_configs(source: str, new: dict[str, Any], old: dict[str, Any]) -> N
             )
 
 
-def _compare_shapes(source: str, new: Shapes, old: Shapes) -> None:
+def _compare_shapes(source: str, new: Shapes, old: Shapes, is_untied: bool) -> None:
     bare = {_WRAPPER.sub("", name): shape for name, shape in new.items()}
     for name, shape in old.items():
         found = bare.get(short := _WRAPPER.sub("", name))
-        if found is None and not _OPTIONAL.fullmatch(short):
+        is_optional = not is_untied if short == "lm_head.weight" else _OPTIONAL.fullmatch(short)
+        if found is None and not is_optional:
             raise LoadError(f"'{source}' lacks the tensor {name}, which the model has")
         if found not in (None, shape):
             raise LoadError(f"'{source}' has {name} in the shape {found}, not {shape}")

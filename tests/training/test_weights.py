@@ -7,11 +7,12 @@ from threading import Event
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.support.gateway import attached
 from tests.support.http import ADMIN_KEY, COMPLETIONS, wait_until
-from tests.support.parts import GPT2, SMOL, gguf, hub_model
+from tests.support.parts import GPT2, SMOL, T5, gguf, hub_model
 from tests.support.reference import assert_close
 from tests.support.triton import triton_server
 from tests.support.weights import (
@@ -23,6 +24,8 @@ from tests.support.weights import (
     lora,
     results,
 )
+from tokenport_adapters.checkpoints import inspect_checkpoint
+from tokenport_adapters.registry import ReplicaSpec
 
 WEIGHTS = "models/smol/weights"
 
@@ -164,6 +167,14 @@ def assert_refused(gateway, cause, **fields):
     assert cause in response.json()["error"]["message"]
     states = {(each["state"], each["weight_version"]) for each in gateway.replicas("smol").values()}
     assert states == {("ready", "0")}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [(GPT2, "AutoModelForCausalLM"), (T5, "AutoModelForSeq2SeqLM")]
+)
+def test_a_model_that_transformers_saves_in_another_layout_is_still_the_same(name, kind, tmp_path):
+    getattr(transformers, kind).from_pretrained(hub_model(name)).save_pretrained(tmp_path)
+    assert inspect_checkpoint(str(tmp_path), ReplicaSpec("a", str(hub_model(name)))).stamp
 
 
 def test_weights_that_load_and_then_overflow_fail_the_probe_and_the_old_ones_return(

@@ -44,7 +44,6 @@ class Scheduler:
             self._conductor.submit(sequence, self._report)
         else:
             self._sequences[key] = sequence
-            self._unannounced.append(sequence)
             self._enqueue(sequence)
 
     def cancel(self, key: int) -> None:
@@ -78,6 +77,7 @@ class Scheduler:
 
     def _enqueue(self, sequence: Sequence) -> None:
         insort(self._waiting, sequence, key=lambda waiting: waiting.rank)
+        self._unannounced.append(sequence)
 
     def _drop(self, sequence: Sequence) -> None:
         if sequence in self._running:
@@ -94,7 +94,6 @@ class Scheduler:
             latest = max(self._running, key=lambda sequence: sequence.rank)
             self._slots.release(self._running.pop(latest))
             self._enqueue(latest)
-            self._unannounced.append(latest)
 
     def _plan(self) -> dict[Sequence, Feed]:
         """Spends the step's tokens on those that decode, then on prompts, then on newcomers."""
@@ -146,7 +145,8 @@ class Scheduler:
         self._report += [
             (sequence.key, Step(queued=True))
             for sequence in self._unannounced
-            if sequence not in self._running and sequence.key in self._sequences
+            if sequence not in self._running
+            and (sequence.key in self._sequences or isinstance(sequence, Read))
         ]
         self._unannounced.clear()
 

@@ -64,7 +64,7 @@ class Versions:
             raise Unsuitable("it needs a folder that it and the gateway see under the same path")
         if is_known and not self.are_kept:
             raise Unsuitable(_NO_RELOAD)
-        if spec.task == "generate" and await asyncio.to_thread(has_tied_embeddings, files):
+        if spec.task == "generate" and await asyncio.to_thread(has_tied_embeddings, files, spec):
             raise Unsuitable(
                 "the model has tied embeddings, and vLLM's reload can keep the old output head of "
                 "those. Leave out the replica's url, so that the gateway restarts it instead"
