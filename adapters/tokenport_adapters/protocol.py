@@ -33,6 +33,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     suppress_tokens: tuple[int, ...] = ()
     begin_suppress_tokens: tuple[int, ...] = ()
     no_repeat_ngram_size: int = 0
+    encoder_no_repeat_ngram_size: int = 0
     min_tokens: int = 0
     logit_bias: tuple[tuple[int, float], ...] = ()
     sequence_bias: tuple[tuple[tuple[int, ...], float], ...] = ()

@@ -13,10 +13,12 @@ def banned_after(job: Job, output: Sequence[int]) -> list[int]:
         banned += [*job.eos_ids, *job.stop_token_ids]
     if len(output) == (0 if sampling.forced_bos_token_id is None else 1):
         banned += sampling.begin_suppress_tokens
-    if sampling.bad_words_ids or sampling.no_repeat_ngram_size:
+    if sampling.bad_words_ids or _bans_ngrams(job):
         tokens = [*job.prompt, *output]
         banned += [word[-1] for word in sampling.bad_words_ids if _leads_to(tokens, word)]
-        banned += _repeating(tokens, sampling.no_repeat_ngram_size)
+        banned += _repeating(tokens, tokens, sampling.no_repeat_ngram_size)
+        given = list(job.encoder or job.prompt)
+        banned += _repeating(tokens, given, sampling.encoder_no_repeat_ngram_size)
     return banned
 
 
@@ -46,7 +48,7 @@ def unchanged_for(job: Job) -> int:
     sampling, done = job.sampling, len(job.output)
     words = [*sampling.bad_words, *sampling.bad_words_ids]
     words += [word for word, _ in sampling.sequence_bias]
-    if sampling.no_repeat_ngram_size or any(len(word) > 1 for word in words):
+    if _bans_ngrams(job) or any(len(word) > 1 for word in words):
         return 1
     edges = [edge for at in forced_positions(job) for edge in (at, at + 1)]
     edges += [sampling.min_tokens, job.max_tokens, *((1, 2) * bool(sampling.begin_suppress_tokens))]
@@ -57,13 +59,17 @@ def _leads_to(tokens: Sequence[int], word: tuple[int, ...]) -> bool:
     return len(word) == 1 or tuple(tokens[1 - len(word) :]) == word[:-1]
 
 
-def _repeating(tokens: list[int], size: int) -> list[int]:
-    """Those that would complete an n-gram which the tokens already hold."""
+def _bans_ngrams(job: Job) -> bool:
+    return bool(job.sampling.no_repeat_ngram_size or job.sampling.encoder_no_repeat_ngram_size)
+
+
+def _repeating(tokens: list[int], source: list[int], size: int) -> list[int]:
+    """Those that after the tokens would complete an n-gram which the source holds."""
     if size <= 1:
-        return tokens if size else []
+        return source if size else []
     lead, last = tokens[1 - size :], tokens[-1]
     return [
-        tokens[at + 1]
-        for at in range(size - 2, len(tokens) - 1)
-        if tokens[at] == last and tokens[at + 2 - size : at + 1] == lead
+        source[at + 1]
+        for at in range(size - 2, len(source) - 1)
+        if source[at] == last and source[at + 2 - size : at + 1] == lead
     ]

@@ -10,6 +10,7 @@ from tokenport.transformers_fields import TransformersFields
 from tokenport.validation import Fields, refusal
 from tokenport_adapters.protocol import LogprobsMode
 
+_Stops = Phrase | Annotated[list[Phrase], Field(max_length=64, fail_fast=True)]
 _TOKEN_KEY = re.compile("[0-9]{1,10}")
 
 
@@ -38,7 +39,7 @@ class SamplingFields(TransformersFields):
     epsilon_cutoff: float = Field(0.0, ge=0, lt=1)
     eta_cutoff: float = Field(0.0, ge=0, lt=1)
     seed: int | None = Field(None, ge=-(2**63), le=2**64 - 1)
-    stop: Phrase | Annotated[list[Phrase], Field(max_length=64, fail_fast=True)] | None = None
+    stop: _Stops | None = None
     stop_token_ids: Annotated[TokenIds, Field(max_length=1024)] = Field(default=[])
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
@@ -51,6 +52,8 @@ class SamplingFields(TransformersFields):
     """Another name for max_tokens."""
     min_new_tokens: Count | None = None
     """Another name for min_tokens."""
+    stop_strings: _Stops | None = None
+    """Another name for stop."""
     do_sample: bool | None = None
     """False is temperature 0."""
 
@@ -58,6 +61,7 @@ class SamplingFields(TransformersFields):
     def _apply_aliases_and_check(self) -> Self:
         self._alias("max_completion_tokens", "max_tokens")
         self._alias("max_new_tokens", "max_tokens")
+        self._alias("stop_strings", "stop")
         self._alias("min_new_tokens", "min_tokens")
         if not all(map(_TOKEN_KEY.fullmatch, self.logit_bias)):
             raise refusal("logit_bias", "should have token ids as its keys")

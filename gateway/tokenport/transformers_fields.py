@@ -1,6 +1,7 @@
 """The fields that come from transformers' `generate`."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, Strict, model_validator
 
@@ -13,6 +14,11 @@ _AnyOf = Field(min_length=1, max_length=16, fail_fast=True)
 _Bias = Annotated[float, Field(ge=-1e9, le=1e9)]
 # JSON has only lists, which strict validation would not take for pairs.
 _FromList = Strict(False)
+_LACKING = (
+    *("bos_token_id", "decoder_start_token_id", "top_h", "token_healing", "dola_layers"),
+    *("cache_implementation", "prompt_lookup_num_tokens", "remove_invalid_values"),
+    "watermarking_config",
+)
 _INSTEAD = {
     "output_scores": "logprobs, with logprobs_mode: processed; a beam always has its score",
     "output_logits": "logprobs, or next in /v1/logprobs",
@@ -38,6 +44,11 @@ class ChosenProcessor(Fields):
 
 
 class TransformersFields(Fields):
+    hints: ClassVar[Mapping[str, str]] = {
+        **dict.fromkeys(_LACKING, "It is one of transformers' that this server does not have."),
+        "generation_config": "Send its fields beside the prompt.",
+    }
+
     decoding_strategy: Strategy = "generate"
     """`generate` takes the one that the other fields imply."""
     num_beams: int = Field(1, ge=1, le=2**31 - 1)
@@ -59,6 +70,7 @@ class TransformersFields(Fields):
     max_time: float | None = Field(None, ge=0)
     """Seconds, from when an engine begins."""
     no_repeat_ngram_size: Count = 0
+    encoder_no_repeat_ngram_size: Count = 0
     encoder_repetition_penalty: float = Field(1.0, ge=1e-3, le=1e3)
     """Above 1, favours the prompt's tokens."""
     bad_words_ids: Annotated[list[_SomeIds], _Many] = Field(default=[])

@@ -1,10 +1,10 @@
 """What requests and the config share: strict fields, and one readable sentence for a mistake."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
@@ -21,6 +21,9 @@ class Fields(BaseModel):
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
+    hints: ClassVar[Mapping[str, str]] = {}
+    """What to say of some unknown names, where the nearest known one would mislead."""
+
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls_and_refuse_unknown(cls, data: Any, info: ValidationInfo) -> Any:
@@ -31,7 +34,7 @@ class Fields(BaseModel):
             known = _names(cls)
             for name in given:
                 if name not in known:
-                    raise unknown_name(name, sorted(known))
+                    raise unknown_name(name, sorted(known), cls.hints.get(name))
         return given
 
 
@@ -62,8 +65,9 @@ def refusal(name: str, message: str, kind: str = "invalid_value") -> PydanticCus
     return PydanticCustomError(kind, "{message}", {"name": name, "message": message})
 
 
-def unknown_name(name: str, known: Iterable[str]) -> PydanticCustomError:
-    return refusal(name, f"not a known name here.{suggestion(name, known)}", "unknown_parameter")
+def unknown_name(name: str, known: Iterable[str], hint: str | None) -> PydanticCustomError:
+    advice = f" {hint}" if hint else suggestion(name, known)
+    return refusal(name, f"not a known name here.{advice}", "unknown_parameter")
 
 
 def first_problem(error: ValidationError, data: Any) -> Problem:

@@ -24,7 +24,7 @@ def gateway():
 def test_every_route_but_the_probes_needs_its_own_kind_of_key(gateway, operation):
     def status(authorization):
         headers = {"authorization": authorization.encode("latin-1")}
-        path = operation.route.format(name="other", replica="none")
+        path = operation.route.format(name="other", replica="none", lora="none")
         return gateway.http.request(operation.method, path, headers=headers).status_code
 
     if operation.route in ("/health", "/ready", "/metrics"):

@@ -172,3 +172,16 @@ def test_the_other_commands_do_not_import_the_machinery():
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     ours = {name for name in modules if name.startswith(("tokenport.batch.", "pyarrow"))}
     assert ours == {"tokenport.batch.settings"}
+
+
+def test_a_rows_own_fields_are_noted_as_unused_and_set_beats_a_lines_other_name(job, scripted):
+    line = {"url": "/v1/completions", "body": {"prompt": "a", "max_tokens": 9}}
+    job.write([{"prompt": "a", "num_beams": 2}, line])
+    assert "'num_beams' is only copied" in job.run("--set", "max_new_tokens=3").output
+    assert [each.max_tokens for each in scripted.engine.jobs] == [3, 3]
+
+
+def test_each_beam_keeps_its_score(job):
+    flags = ["--set", "num_beams=2", "--set", "n=2", "--set", "max_tokens=1"]
+    (line,) = job.write([{"prompt": "a"}]).results(*flags)
+    assert [choice["score"] for choice in line["output"]["choices"]] == [-0.5, -1.0]

@@ -72,6 +72,7 @@ RULES = {
     "repetition_penalty": [0.7, 1.6],
     "encoder_repetition_penalty": [0.6, 2.0],
     "no_repeat_ngram_size": [1, 2],
+    "encoder_no_repeat_ngram_size": [1, 2],
     "bad_words_ids": [((7, 11), (12,), (13, 14))],
     "sequence_bias": [(((40,), 3.0), ((40, 41), 5.0))],
     "suppress_tokens": [tuple(range(20, 35))],

@@ -44,6 +44,9 @@ BEAMS = {"num_beams": 4}
         ({"max_length": 1}, "max_length"),
         ({"min_length": 9, "max_tokens": 2}, "min_length"),
         ({"forced_decoder_ids": [[0, 5]]}, "forced_decoder_ids"),
+        ({"forced_decoder_ids": [[1, 5]], "forced_bos_token_id": 6}, "forced_decoder_ids"),
+        ({"forced_decoder_ids": [[2, 5], [2, 6]]}, "forced_decoder_ids"),
+        ({**BEAMS, "force_words": ["Paris"], "stop_strings": ["ris"]}, "force_words"),
         ({"sequence_bias": [[[10**6], 1.0]]}, "sequence_bias"),
         ({"sequence_bias": [[[], 1.0]]}, "sequence_bias[0][0]"),
         ({"logits_processors": ["os:system"]}, "logits_processors"),
@@ -82,6 +85,14 @@ def test_a_models_defaults_may_name_a_search_and_a_request_may_undo_it():
         choice = gateway.complete([5], return_token_ids=True)
         assert (choice["token_ids"], choice["score"]) == ([7] * 3, -1.5 / 9)
         assert "score" not in gateway.complete([5] * 9, num_beams=1)
+
+
+def test_a_requests_least_length_lifts_the_models_default():
+    with scripted_gateway(model={"defaults": {"min_length": 8}}) as gateway:
+        for fields in ({}, {"min_new_tokens": 3}, {"min_tokens": 0}):
+            gateway.complete([5], **fields)
+        assert [job.sampling.min_tokens for job in gateway.engine.jobs] == [7, 3, 0]
+        assert "nearest" not in gateway.refused(COMPLETIONS, prompt="a", top_h=0.4)["message"]
 
 
 def test_a_search_outlives_a_replica_holds_off_an_update_and_pays_for_its_prompt_once():

@@ -49,7 +49,7 @@ def test_each_sequence_has_its_own_and_transformers_processors_work_too(gateway,
     for args, cause in [
         ({}, "tokens"),
         ({"tokens": [10**6]}, "IndexError"),
-        ({"tokens": [7], "bonus": "nan"}, "ValueError"),
+        ({"tokens": [7], "bonus": "nan"}, "without NaN"),
     ]:
         assert (
             cause in gateway.refused(COMPLETIONS, prompt=IDS, **chosen("cycle", **args))["message"]

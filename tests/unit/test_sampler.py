@@ -26,6 +26,9 @@ PROCESSORS = {
     "epsilon_cutoff": transformers.EpsilonLogitsWarper,
     "eta_cutoff": transformers.EtaLogitsWarper,
     "no_repeat_ngram_size": transformers.NoRepeatNGramLogitsProcessor,
+    "encoder_no_repeat_ngram_size": lambda size: transformers.EncoderNoRepeatNGramLogitsProcessor(
+        size, torch.tensor([PROMPT])
+    ),
     "suppress_tokens": transformers.SuppressTokensLogitsProcessor,
     "bad_words_ids": lambda words: transformers.NoBadWordsLogitsProcessor(list(map(list, words))),
     "sequence_bias": lambda pairs: transformers.SequenceBiasLogitsProcessor(dict(pairs)),
@@ -58,6 +61,7 @@ SETTINGS = [
     {"bad_words": ((20,), (11, 21), (3, 11, 22), (4, 23))},
     {"logit_bias": ((7, 2.5), (8, -4.0))},
     *({"no_repeat_ngram_size": size} for size in (1, 2, 3, 20)),
+    {"encoder_no_repeat_ngram_size": 1},
     {"suppress_tokens": (0, 699)},
     {"bad_words_ids": ((20,), (9, 11, 3, 11, 22), (4, 23))},
     {"sequence_bias": (((7,), 200.0), ((11, 7), -199.0), ((9, 11, 3, 11, 8), 2.0), ((4, 9), 5.0))},

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tokenport_adapters.errors import JobRefused, LoadError
-from tokenport_adapters.local.arrays import Array, beside, library
+from tokenport_adapters.local.arrays import Array, beside
 from tokenport_adapters.protocol import Job
 
 log = logging.getLogger(__name__)
@@ -40,21 +40,27 @@ class Processors:
         for name, arguments in job.sampling.logits_processors:
             try:
                 self._made.append((name, factories[name](**json.loads(arguments))))
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 cause = str(error).rstrip(".")[:300]
                 raise JobRefused(
-                    f"The logits processor '{name}' refused its args: {cause}"
+                    f"The logits processor '{name}' could not be made from its args: {cause}"
                 ) from None
 
     def apply(self, scores: Array, output: list[int]) -> Array:
         for name, processor in self._made:
             # A request's arguments may be the cause, so this must not count against the engine.
             try:
-                scores = _call(processor, [*self._prompt, *output], scores)
-            except Exception as error:
+                changed = _call(processor, [*self._prompt, *output], scores)
+            except (Exception, SystemExit) as error:
                 log.exception("the logits processor '%s' failed", name)
                 problem = f"The logits processor '{name}' failed with {type(error).__name__}"
                 raise JobRefused(f"{problem}; the gateway's log has more") from None
+            if tuple(changed.shape) != (1, len(scores)) or not abs(changed.max()) < math.inf:
+                raise JobRefused(
+                    f"The logits processor '{name}' must return scores of the shape that it got, "
+                    "without NaN or +inf, and leave some token possible"
+                )
+            scores = changed[0]
         return scores
 
 
@@ -68,7 +74,4 @@ def _call(processor: Any, tokens: list[int], scores: Array) -> Array:
     else:
         row = scores if isinstance(scores, np.ndarray) else scores.cpu().numpy()
         result = processor(np.array([tokens]), row[None])
-    changed = beside(scores, result, "float64")
-    if tuple(changed.shape) != (1, len(scores)) or not library(changed).amax(changed) < math.inf:
-        raise ValueError("it must return scores of the shape that it got, without NaN or +inf")
-    return changed[0]
+    return beside(scores, result, "float64")

@@ -34,6 +34,7 @@ CAPABILITIES = frozenset(
         *("structured_outputs", "resume+grammar", "eos_token_id", "sequence_bias"),
         *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "no_repeat_ngram_size"),
         *("forced_bos_token_id", "forced_eos_token_id", "forced_decoder_ids"),
+        "encoder_no_repeat_ngram_size",
     }
 )
 # Every setting that the server's own flags could otherwise change.

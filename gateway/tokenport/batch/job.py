@@ -46,7 +46,7 @@ def run_job(
 
     source = Source(input_path, output_path, settings.column, note)
     with open_journal(output_path) as journal:
-        found, rows = survey(source, settings), source.rows()
+        found, rows = survey(source, settings, note), source.rows()
         model_config = None if isinstance(gateway, Address) else gateway.model_config()
         journal.resume(State.of(settings, model_config, source.digest(), found.rows), rows)
         if journal.rows == found.rows:
@@ -57,7 +57,12 @@ def run_job(
             note(f"loading {settings.model}")
         with nullcontext(gateway) if isinstance(gateway, Address) else gateway.running() as address:
             progress = Progress(console, journal, found.rows)
-            uvloop.run(_Run(source, found, journal, progress, concurrency).answer(rows, address))
+            run = _Run(source, found, journal, progress, concurrency)
+            try:
+                uvloop.run(run.answer(rows, address))
+            except KeyboardInterrupt:
+                note(f"stopped after {journal.rows:,} rows; the same command goes on from there")
+                raise
         return journal
 
 

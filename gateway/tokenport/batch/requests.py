@@ -17,6 +17,7 @@ ROUTES = {
 }
 _TASKS = {route: task for task, route in ROUTES.items()}
 _LOW_PRIORITY = 1
+_LENGTH_NAMES = {"max_tokens", "max_new_tokens", "max_completion_tokens"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +73,8 @@ class Requests:
 
     def _request(self, task: Task, body: dict[str, Any], is_plural: bool = False) -> Request:
         fixed = {"model": self.settings.model, "priority": _LOW_PRIORITY}
+        if not _LENGTH_NAMES.isdisjoint(self.settings.fields):
+            body = {name: value for name, value in body.items() if name not in _LENGTH_NAMES}
         return Request(task, body | fixed | self.settings.fields, is_plural)
 
     def _content(self, value: Any) -> Any:

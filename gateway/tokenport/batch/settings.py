@@ -64,6 +64,8 @@ def _parse_value(key: str, text: str) -> Any:
     except UnicodeError:
         raise BatchError(f"--set {key}: the value is not UTF-8 text") from None
     except msgspec.DecodeError:
+        if text in ("True", "False", "None"):
+            raise BatchError(f"--set {key}: write true, false or null, as in JSON") from None
         if text.lstrip().startswith(("[", "{")):
             raise BatchError(
                 f"--set {key}: the value is not valid JSON. Strings in it need double quotes, "

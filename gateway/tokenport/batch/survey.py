@@ -1,5 +1,6 @@
 """Reads the input once before any work, to count it and to find what would fail every row."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,6 +8,9 @@ from tokenport.batch.requests import Requests, is_openai_line
 from tokenport.batch.rows import BadRow, usual_column
 from tokenport.batch.settings import BatchError, Settings
 from tokenport.batch.source import Source
+from tokenport.sampling import GenerationFields
+
+_FIELDS = frozenset(GenerationFields.model_fields)
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,11 +19,11 @@ class Survey:
     requests: Requests
 
 
-def survey(source: Source, settings: Settings) -> Survey:
+def survey(source: Source, settings: Settings, note: Callable[[str], None]) -> Survey:
     if settings.column and not any(isinstance(row.value, dict) for row in source.rows()):
         raise BatchError(f"{source.root} has no row with columns for --column to choose from")
     requests = Requests(settings, settings.column or _find_column(source))
-    if not (rows := sum(_count(source, file, requests) for file in source.files)):
+    if not (rows := sum(_count(source, file, requests, note) for file in source.files)):
         raise BatchError(f"{source.root} has no rows")
     return Survey(rows, requests)
 
@@ -33,9 +37,13 @@ def _find_column(source: Source) -> str | None:
     return None
 
 
-def _count(source: Source, file: Path, requests: Requests) -> int:
+def _count(source: Source, file: Path, requests: Requests, note: Callable[[str], None]) -> int:
     good, bad, first_problem = 0, 0, ""
     for row in source.rows_of(file):
+        for name in sorted(_FIELDS.intersection(row.value)) if isinstance(row.value, dict) else ():
+            note(
+                f"the column '{name}' is only copied. To send it, use --set or OpenAI's batch lines"
+            )
         try:
             requests.of(row)
             good += 1

@@ -30,7 +30,8 @@ def with_lengths(
 ) -> Job:
     """A number that the caller gave must fit; a default, which only `fields` has, gives way."""
     length = len(job.prompt)
-    fewest = max(fields.min_tokens, fields.min_length - length)
+    min_length = (request if "min_tokens" in request.model_fields_set else fields).min_length
+    fewest = max(fields.min_tokens, min_length - length)
     if (most := _asked_for(model, job, param, request)) is None:
         if (room := model.context_length - length) == 0:
             raise too_long(model, param, f"has {length} tokens and leaves no room for a reply")
@@ -45,7 +46,13 @@ def with_lengths(
             raise ApiError(
                 f"{name} asks for {asked} tokens, but at most {most} can be sampled.", name
             )
+    taken = {length + most - 1} if request.forced_eos_token_id is not None else set()
+    taken |= {length} if request.forced_bos_token_id is not None else set()
     for position, _ in request.forced_decoder_ids:
+        if position in taken:
+            message = f"forced_decoder_ids names position {position}, which is already forced."
+            raise ApiError(message, "forced_decoder_ids")
+        taken.add(position)
         if not length <= position < length + most:
             span = f"this output has positions {length} to {length + most - 1}"
             message = f"forced_decoder_ids names position {position}, but {span}."

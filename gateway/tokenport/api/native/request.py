@@ -1,8 +1,9 @@
 """The body of /generate, in which most fields have one value, or one for each prompt."""
 
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
@@ -68,6 +69,10 @@ class Item:
 
 
 class GenerateRequest(EngineRequest):
+    hints: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        SamplingParams.model_fields, "It goes in sampling_params."
+    )
+
     text: str | Annotated[list[str], Some] | None = None
     input_ids: Annotated[TokenIds, Some] | Annotated[list[TokenIds], Some] | None = None
     sampling_params: SamplingParams | Annotated[list[SamplingParams], Some] = Field(

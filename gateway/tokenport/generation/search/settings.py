@@ -88,7 +88,7 @@ def _refuse_filters(request: GenerationFields, fields: GenerationFields) -> None
     """transformers would ignore them. Saying outright that nothing is sampled excuses them."""
     for name in _FILTERS[: -1 if fields.penalty_alpha else None] if request.temperature else ():
         if _is_set(request, name) and getattr(request, name) != -1:
-            remedy = "Remove it, or for sampling send do_sample: true"
+            remedy = "Remove it" + ("" if fields.penalty_alpha else ", or send do_sample: true")
             raise _refusal(name, f"has no effect, since this strategy does not sample. {remedy}")
 
 
@@ -131,6 +131,8 @@ def _words(model: Model, fields: GenerationFields) -> list[tuple[Phrase, ...]]:
     choices = []
     for entry in fields.force_words:
         words = [entry] if isinstance(entry, str) else entry
+        if any(word in stop or stop in word for word in words for stop in fields.stops):
+            raise _refusal("force_words", "holds a word that a stop string would cut away")
         spellings = {each for word in words for each in (word, " " + word.removeprefix(" "))}
         phrases = {tuple(model.text.tokenizer.encode_continuation(each)) for each in spellings}
         unknown = model.text.tokenizer.vocabulary.named_ids.get("unk")
