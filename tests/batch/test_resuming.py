@@ -29,7 +29,12 @@ async def by_seed(job):
 
 def start(job, *flags):
     command = [*TOKENPORT, *job.arguments(*flags)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    # A shell starts a background job with Ctrl-C ignored, and a child would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def size(job):
@@ -149,7 +154,11 @@ def test_a_second_run_is_refused_while_the_first_writes_and_ctrl_c_is_quiet(job,
             assert "another run is writing" in job.stopped()
         finally:
             process.send_signal(signal.SIGINT)
-        assert b"Traceback" not in process.stdout.read()
+        try:
+            output, _ = process.communicate(timeout=60)
+        finally:
+            process.kill()
+    assert b"Traceback" not in output and b"the same command goes on" in output
     assert process.returncode == 130
 
 
