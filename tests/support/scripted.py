@@ -60,7 +60,7 @@ class ScriptedEngine:
         pass
 
     async def inspect_weights(self, source):
-        return Files(source)
+        return Files.at(source)
 
     async def load_weights(self, files, version):
         assert not self.open

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from tests.support.http import ADMIN_KEY, COMPLETIONS, LOGPROBS, events, joined, wait_until
 from tests.support.scripted import END, FOREVER, TOKEN, playing, scripted_gateway
 from tests.support.weights import results
+from tokenport.client import Client
 from tokenport_adapters.errors import EngineUnavailable, JobNotStarted, LoadError
 from tokenport_adapters.protocol import Status
 
@@ -122,6 +123,19 @@ def test_one_that_was_away_or_restarts_with_its_first_weights_catches_up_before_
     a.info = replace(a.info, weight_version="0")
     assert served(gateway, model="org/smol@a") == ("a", "2")
     assert a.loaded == ["step-1", "step-2", "step-2"]
+
+
+def test_the_client_warns_of_a_file_that_stayed_behind_and_of_a_replica_left_out(gateway, tmp_path):
+    for name in ("one", "two", "gguf"):
+        (tmp_path / name).write_text(name)
+    client, stale = Client(gateway.url, "org/smol", admin_key=ADMIN_KEY), {"b": tmp_path / "gguf"}
+    client.update_weights(tmp_path / "one", 1, stale)
+    with pytest.warns(RuntimeWarning, match="'b' was updated, but its file has not changed"):
+        client.update_weights(tmp_path / "two", 2, stale)
+    gateway.engines["a"].load_error = LoadError("no room")
+    with pytest.warns(RuntimeWarning, match="'a' is left out: no room"):
+        client.update_weights("three", "v3")
+    assert client.model_version == "v3"
 
 
 def test_a_shutdown_ends_an_update_that_is_waiting(threads):

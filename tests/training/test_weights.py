@@ -157,7 +157,6 @@ def test_so_is_another_model_an_adapter_or_a_bad_gguf_file(untouched, tmp_path):
     assert_refused(untouched, "LoRA adapter", source=str(lora(1)))
     assert_refused(untouched, "another model", **good, sources={"gguf": str(gguf(GPT2))})
     assert_refused(untouched, "cut.gguf", **good, sources={"gguf": str(tmp_path / "cut.gguf")})
-    assert_refused(untouched, "the current version has", **good, sources={"gguf": str(gguf(SMOL))})
     assert_refused(untouched, "torch, gguf, edge", **good, sources={"gpu": "x"})
 
 

@@ -1,8 +1,9 @@
 """/admin/models/{name}/weights and .../loras/{lora}: changing what a model's replicas serve."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
@@ -24,6 +25,8 @@ _Source = Annotated[str, StringConstraints(min_length=1, max_length=4096)]
 
 
 class SourcesRequest(Fields):
+    hints: ClassVar[Mapping[str, str]] = {"path": "Send it as source."}
+
     source: _Source | None = None
     """A folder, a GGUF file or a hub id, for every replica that `sources` does not name."""
     sources: dict[str, _Source] = Field(default={})

@@ -129,8 +129,9 @@ class Calls:
         path = f"/admin/models/{quote(self._model)}/weights"
         reply = yield Request("POST", path, body, self._admin_key)
         for replica in reply["replicas"]:
-            if replica["result"] in ("pending", "failed"):
-                problem = f"Replica '{replica['name']}' is left out of service: {replica['reason']}"
+            if replica["reason"]:
+                state = "was updated, but" if replica["result"] == "updated" else "is left out:"
+                problem = f"Replica '{replica['name']}' {state} {replica['reason']}"
                 warnings.warn(problem, RuntimeWarning, stacklevel=4)
         return reply
 

@@ -1,7 +1,7 @@
 """Gives a model's replicas new weights, one at a time, while the others serve."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Literal
 
@@ -15,6 +15,8 @@ from tokenport_adapters.errors import EngineError, JobNotStarted, LoadError
 from tokenport_adapters.updates import Files, TakesWeights
 
 log = logging.getLogger(__name__)
+
+_STALE = "its file has not changed, though the others' have. Was it converted again?"
 
 Result = Literal["updated", "unchanged", "pending", "failed"]
 
@@ -38,7 +40,6 @@ async def roll_out(pool: Pool, release: Release) -> dict[Replica, Outcome]:
     """Raises, and leaves the old version in service, unless some replica takes the new one."""
     try:
         found = await inspect_all(pool.replicas, release)
-        _check_none_is_stale(pool, release)
     except LoadError as error:
         message = f"No replica was touched: {error}."
         raise ApiError(message, code="invalid_weights") from error
@@ -53,8 +54,12 @@ async def roll_out(pool: Pool, release: Release) -> dict[Replica, Outcome]:
             outcomes[replica] = Outcome.of(files)
     if not any(outcome.succeeded for outcome in outcomes.values()):
         raise _none_took(outcomes, tried=any(isinstance(each, Files) for each in found.values()))
+    stale = [] if is_repeat else _stale_files(pool, release)
     pool.desired.release = release
     for replica, outcome in outcomes.items():
+        if outcome.succeeded and found[replica] in stale:
+            log.warning("%s: '%s': %s", pool.model, replica.name, _STALE)
+            outcomes[replica] = replace(outcome, reason=_STALE)
         _record(pool, replica, outcome)
     return outcomes
 
@@ -70,16 +75,13 @@ async def catch_up(pool: Pool, replica: Replica) -> None:
     _record(pool, replica, outcome)
 
 
-def _check_none_is_stale(pool: Pool, release: Release) -> None:
-    """A GGUF file that was not converted again would put two sets of weights under one version."""
+def _stale_files(pool: Pool, release: Release) -> list[Files]:
+    """Those that were already being served, beside others that are new."""
     current = pool.desired.release
     earlier = current.stamps.values() if current else [each.first_files for each in pool.members]
     given = [files for files in release.stamps.values() if files.stamp]
     old = [files for files in given if files in earlier]
-    if old and len(old) < len(given) and release.version != pool.desired.version:
-        raise LoadError(
-            f"'{old[0].path}' is what the current version has, but the other sources are new"
-        )
+    return old if len(old) < len(given) else []
 
 
 def _is_repeat(pool: Pool, release: Release) -> bool:
