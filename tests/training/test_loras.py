@@ -21,6 +21,8 @@ from tests.support.weights import (
     untied,
 )
 
+pytestmark = pytest.mark.early
+
 
 @pytest.fixture(scope="module")
 def gateway():

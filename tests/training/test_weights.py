@@ -27,6 +27,8 @@ from tests.support.weights import (
 from tokenport_adapters.checkpoints import inspect_checkpoint
 from tokenport_adapters.registry import ReplicaSpec
 
+pytestmark = pytest.mark.early
+
 WEIGHTS = "models/smol/weights"
 
 

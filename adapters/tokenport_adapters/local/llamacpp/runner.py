@@ -66,12 +66,14 @@ class LlamaCppRunner:
     def close(self) -> None:
         llama_cpp.llama_batch_free(self._batch)
         llama_cpp.llama_free(self._context)
+        if self.owns_model:
+            self.owns_model = False
+            llama_cpp.llama_model_free(self._model)
 
     def __del__(self) -> None:
         """As a worker drops its runner for one with newer weights."""
         if self.owns_model and not sys.is_finalizing():
             self.close()
-            llama_cpp.llama_model_free(self._model)
 
     def _outputs(self, rows: int) -> Array:
         """A view of llama.cpp's own buffer, whose rows follow the batch's order."""
