@@ -29,7 +29,7 @@ from tokenport_adapters.local.messages import (
 )
 from tokenport_adapters.protocol import Codec, EngineInfo, Job, Step
 
-_DIED = "its worker process died"
+DIED = "its worker process died"
 _decode = msgspec.msgpack.Decoder(Report | Done | Refused).decode
 
 
@@ -71,7 +71,7 @@ class WorkerConnection:
             self._post(change)
             answer = await asyncio.shield(self._answers[-1])
         if answer is None:
-            raise LoadError(f"the worker {await self.close(_DIED)} while it loaded")
+            raise LoadError(f"the worker {await self.close(DIED)} while it loaded")
         if isinstance(answer, Refused):
             raise LoadError(answer.message)
         return answer.info
@@ -122,7 +122,7 @@ class WorkerConnection:
                 self._reports += 1
                 self._owes_report = bool(self._inboxes)
         except (asyncio.IncompleteReadError, ConnectionError):
-            self._end_sequences(_DIED)
+            self._end_sequences(DIED)
         finally:
             watchdog.cancel()
             while self._answers:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from tokenport_adapters.errors import JobNotStarted, LoadError
-from tokenport_adapters.local.connection import WorkerConnection
+from tokenport_adapters.local.connection import DIED, WorkerConnection
 from tokenport_adapters.local.messages import AddLora, Load, RemoveLora
 from tokenport_adapters.local.options import LocalOptions
 from tokenport_adapters.probe import probe
@@ -18,7 +18,6 @@ from tokenport_adapters.updates import Files
 
 log = logging.getLogger(__name__)
 
-_DIED = "its worker process died"
 _LONGEST_PAUSE = 60.0
 
 
@@ -108,7 +107,7 @@ class LocalEngine:
             if load.spec.is_update:
                 await probe(worker.generate, info, load.spec.task)
         except BaseException:
-            await worker.close(_DIED)
+            await worker.close(DIED)
             raise
         self._load, self._files, self.info = load, files, info
         self.capabilities = self._library.capabilities - (
@@ -125,8 +124,8 @@ class LocalEngine:
         name = self._load.spec.name
         while worker := self._worker:
             await worker.wait()
-            self.status = Status("down", _DIED)
-            log.error("%s: the worker %s; restarting it", name, await worker.close(_DIED))
+            self.status = Status("down", DIED)
+            log.error("%s: the worker %s; restarting it", name, await worker.close(DIED))
             await self._restart_worker()
             log.info("%s: the worker is back", name)
 

@@ -20,14 +20,14 @@ def choose(logits: Array, scores: Array, job: Job, position: int) -> tuple[int, 
     apply_filters(scores, sampling)
     token = draw(scores, job.seed, position)
     if job.logprobs_mode == "temperature":
-        logits = log_softmax(copy_as_float64(logits), sampling.temperature)
+        return token, report(copy_as_float64(logits), job, token, sampling.temperature)
     return token, report(scores if job.logprobs_mode == "processed" else logits, job, token)
 
 
-def report(logits: Array, job: Job, token: int) -> Logprob | None:
+def report(logits: Array, job: Job, token: int, temperature: float = 1.0) -> Logprob | None:
     if job.logprobs is None:
         return None
-    return describe(log_softmax(logits)[None], [token], job.logprobs)[0]
+    return describe(log_softmax(logits, temperature)[None], [token], job.logprobs)[0]
 
 
 def draw(scores: Array, seed: int, position: int) -> int:

@@ -99,10 +99,10 @@ class Dialogue:
         return self._previous.put_into(conversation) if self._previous else conversation
 
     def _add_stretch(self, text: Text, end: int, prompted: bool, masked: bool) -> Text:
-        stretch, encoding = self._encode(text, spans=False)
+        stretch, encoding = self._encode(text, spans=masked)
         count = len(encoding.ids)
         self._ids += encoding.ids
-        self._mask += self._said(text, end, prompted, encoding.ids) if masked else [0] * count
+        self._mask += self._said(text, end, prompted, encoding) if masked else [0] * count
         return stretch
 
     def _encode(self, text: Text, spans: bool) -> tuple[Text, Encoding]:
@@ -128,14 +128,14 @@ class Dialogue:
         last = self._conversation.sampled[self._previous.index][-1:]
         return not self._model.text.end_of_turn_ids.isdisjoint(last)
 
-    def _said(self, text: Text, end: int, prompted: bool, ids: list[int]) -> list[int]:
+    def _said(self, text: Text, end: int, prompted: bool, stretch: Encoding) -> list[int]:
         """The mask of a stretch, whose assistant turns came without ids."""
         known, start = self._model.text, self._previous.index + 1 if self._previous else 0
-        messages = self._conversation.messages
+        messages, ids = self._conversation.messages, stretch.ids
         turns = [index for index in range(start, end) if messages[index]["role"] == "assistant"]
         if not (turns and ids):
             return [0] * len(ids)
-        whole = known.tokenizer.encode(text, spans=True)
+        whole = known.tokenizer.encode(text, spans=True) if self._previous else stretch
         if whole.ids[-len(ids) :] != ids:
             message = "With this chat template, give token_ids on every assistant message or none."
             raise ApiError(message, self._param, code="chat_template_error")

@@ -16,7 +16,7 @@ from tokenport.generation.model import Model
 from tokenport.generation.prompts import Prompt, text_prompt, too_long
 from tokenport.generation.rules import id_set, resolve_sampling
 from tokenport.generation.search.searching import first_question
-from tokenport.generation.search.settings import Search, search_of, settle_strategy
+from tokenport.generation.search.settings import Search, is_set, search_of, settle_strategy
 from tokenport.sampling import GenerationFields
 from tokenport.text.reply.shape import ReplyShape
 from tokenport.text.tokenizer import Text
@@ -25,7 +25,6 @@ from tokenport_adapters.protocol import Grammar, Job, LogprobsMode, Sampling, Sc
 
 # A longer output is streamed from the engine in any case, so that the deadlines see it advance.
 _SHORT_OUTPUT = 32
-_NEUTRAL = GenerationFields()
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,7 +155,7 @@ def _check_wanted(model: Model, fields: GenerationFields, wanted: Wanted, job: J
 
     def refuse(names: Iterable[str], beside: str) -> None:
         for name in names:
-            if getattr(fields, name) != getattr(_NEUTRAL, name):
+            if is_set(fields, name):
                 raise ApiError(f"{name} cannot go with {beside}.", name)
 
     if grammar := wanted.grammar:

@@ -99,6 +99,8 @@ class Seq2SeqRunner:
 
     def _padding_is_harmless(self) -> bool:
         """It is with relative positions, as in T5. Then all lengths can share a pass."""
+        if hasattr(self._module.config, "max_position_embeddings"):
+            return False
         self._pads_past, encoder = True, (3, 4, 5)
         self.forward(
             [Feed(0, 0, [3, 4], 0, encoder=encoder), Feed(1, 0, [3] * 9, 0, encoder=encoder)]
@@ -107,8 +109,7 @@ class Seq2SeqRunner:
         (alone,) = self.forward([Feed(2, 2, [5], 1)])
         padded, _ = self.forward([Feed(0, 2, [5], 1), Feed(1, 9, [5], 1)])
         self._held.clear()
-        is_relative = not hasattr(self._module.config, "max_position_embeddings")
-        return is_relative and float(abs(alone - padded).max()) < 0.01 * float(abs(alone).max())
+        return float(abs(alone - padded).max()) < 0.01 * float(abs(alone).max())
 
 
 def _ones(count: int, length: int) -> list[int]:

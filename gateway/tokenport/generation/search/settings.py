@@ -87,7 +87,7 @@ def _strategy(fields: GenerationFields) -> Strategy:
 def _refuse_filters(request: GenerationFields, fields: GenerationFields) -> None:
     """transformers would ignore them. Saying outright that nothing is sampled excuses them."""
     for name in _FILTERS[: -1 if fields.penalty_alpha else None] if request.temperature else ():
-        if _is_set(request, name) and getattr(request, name) != -1:
+        if is_set(request, name) and getattr(request, name) != -1:
             remedy = "Remove it" + ("" if fields.penalty_alpha else ", or send do_sample: true")
             raise _refusal(name, f"has no effect, since this strategy does not sample. {remedy}")
 
@@ -100,7 +100,7 @@ def _check_combination(request: GenerationFields, fields: GenerationFields) -> N
             raise _refusal("penalty_alpha", "needs top_k above 1: the candidates that it weighs")
     if fields.num_beams > 1:
         _check_beams(fields)
-    elif name := next((name for name in _BEAMS_ONLY if _is_set(request, name)), None):
+    elif name := next((name for name in _BEAMS_ONLY if is_set(request, name)), None):
         raise _refusal(name, "is only for beam search; send num_beams above 1 with it")
     for name in ("negative_prompt", "negative_prompt_ids"):
         if getattr(request, name) is not None and fields.guidance_scale == 1:
@@ -122,7 +122,7 @@ def _check_beams(fields: GenerationFields) -> None:
     if groups > 1 and is_forced:
         raise _refusal("num_beam_groups", "cannot go with forced words")
     for name in ("guidance_scale", "logits_processors"):
-        if _is_set(fields, name):
+        if is_set(fields, name):
             raise _refusal(name, "is applied inside an engine, and so cannot go with num_beams")
 
 
@@ -155,7 +155,7 @@ def _words_of_ids(model: Model, fields: GenerationFields) -> list[tuple[Phrase, 
     return choices
 
 
-def _is_set(fields: GenerationFields, name: str) -> bool:
+def is_set(fields: GenerationFields, name: str) -> bool:
     return bool(getattr(fields, name) != getattr(_NEUTRAL, name))
 
 
