@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 ENGINE := $(if $(shell echo '$(MODEL)' | grep -iE '[.-]gguf$$'),llamacpp,transformers)
 
-.PHONY: serve test lint quick generated soak batch-memory
+.PHONY: serve test lint quick generated bench soak batch-memory
 
 serve: $(VENV)/.$(ENGINE)
 	$(BIN)/tokenport serve '$(MODEL)' $(ARGS)
@@ -27,6 +27,9 @@ lint: $(VENV)/.dev
 generated: $(VENV)/.dev
 	$(BIN)/python -m tokenport.api.openapi > openapi/openapi.json
 	$(BIN)/python -m tokenport.api.field_table > docs/fields.md
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m tests.benchmarks $(ARGS)
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m tests.benchmarks.soak $(ARGS)
