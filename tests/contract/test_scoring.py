@@ -3,6 +3,7 @@ from uuid import uuid4
 
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 
 from tests.support.http import CHAT, COMPLETIONS, user
 from tests.support.parts import GPT2, SMOL
@@ -63,6 +64,23 @@ def test_a_prompt_longer_than_one_batch_is_scored_in_slices(local):
     ids = tokenizer(SMOL).encode(" ".join(TEXTS * 7))
     assert len(ids) > 512
     assert_close(local.score(prompt=ids)[0]["logprobs"][1:], reference(SMOL).scores(ids))
+
+
+def test_scores_that_were_kept_from_an_earlier_prompt_equal_a_plain_forward_pass(local):
+    stem, salt = tokenizer(SMOL).encode(TEXTS[3] + TEXTS[2]), uuid4().hex
+    prompts = [[*stem, 5, 6], [*stem, 5, 7], [*stem[:20], 8, 9], stem]
+    total = sum(map(len, prompts))
+    expected = [reference(SMOL).logits(ids)[:-1] for ids in prompts]
+    for temperature, top in ((1, 3), (1, 2), (0.5, 2)):
+        before = local.metric("prefix_cache_hit_tokens_total")
+        fields = {"temperature": temperature, "top_logprobs": top, "cache_salt": salt}
+        results = local.score(prompt=prompts, **fields)
+        assert local.metric("prefix_cache_hit_tokens_total") - before > total / 2
+        for ids, logits, result in zip(prompts, expected, results, strict=True):
+            rows = log_softmax(logits / temperature, axis=-1)
+            assert_close(result["logprobs"][1:], rows[range(len(rows)), ids[1:]])
+            listed = [[each["logprob"] for each in row] for row in result["top_logprobs"][1:]]
+            assert_close(listed, -np.sort(-rows)[:, :top])
 
 
 def test_echo_scores_each_token_given_those_before_it_and_then_the_sampled_one(engine):

@@ -7,7 +7,7 @@ from scipy import stats
 from scipy.special import softmax
 
 from tokenport_adapters.errors import EngineError, JobRefused
-from tokenport_adapters.local.logprobs import check_logits, score
+from tokenport_adapters.local.logprobs import alternatives, check_logits, score
 from tokenport_adapters.local.sampler import draw
 from tokenport_adapters.local.sequence import Sequence, Toolkit
 from tokenport_adapters.protocol import Job, Sampling
@@ -177,3 +177,12 @@ def test_scores_ranks_and_alternatives_equal_torchs(convert):
         assert entry.value == pytest.approx(row[token].item(), abs=1e-4)
         assert entry.rank == row.argsort(descending=True).tolist().index(token) + 1
         assert [other for other, _ in entry.top] == row.topk(3).indices.tolist()
+
+
+@LIBRARIES
+@pytest.mark.parametrize("count", [1, 2, 5, 40, SIZE, SIZE + 1])
+def test_of_equal_alternatives_the_lower_ids_are_listed(convert, count):
+    rows = np.stack([random_logits(seed) for seed in range(20)]).round()
+    rows[0, 3:] = -np.inf
+    listed = [[token for token, _ in row] for row in alternatives(convert(rows), count)]
+    assert listed == np.argsort(-rows, kind="stable")[:, :count].tolist()

@@ -1,5 +1,6 @@
 import random
 import tracemalloc
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from scipy.special import log_softmax
 
 from tests.support.drive import Driver
 from tokenport_adapters.local.runner import Capacity
-from tokenport_adapters.protocol import Job, Sampling, Scoring
+from tokenport_adapters.protocol import Job, Media, Sampling, Scoring, Step
 
 SIZE = 50
 GREEDY = Sampling(temperature=0)
@@ -30,6 +31,9 @@ class ToyRunner:
     def computed(self):
         return sum(len(feed.tokens) for batch in self.batches for feed in batch)
 
+    def logits(self, tokens, feed):
+        return logits_after(tokens)
+
     def forward(self, feeds):
         self.batches.append(feeds)
         if any(666 in feed.tokens for feed in feeds):
@@ -40,7 +44,7 @@ class ToyRunner:
             assert len(held) == feed.start
             held += feed.tokens
             ends = range(len(held) - feed.outputs + 1, len(held) + 1)
-            outputs.append(np.array([logits_after(held[:end]) for end in ends]))
+            outputs.append(np.array([self.logits(held[:end], feed) for end in ends]))
         assert sum(len(feed.tokens) for feed in feeds) <= self.capacity.batch_tokens
         assert sum(map(len, self.held)) <= self.capacity.cache_tokens
         return outputs
@@ -128,6 +132,122 @@ def test_a_prompt_shared_by_jobs_that_arrive_together_is_computed_once():
     runner, prompt = ToyRunner(), list(range(40))
     Driver(runner).run([Job([*prompt, n, n], 0, scoring=Scoring(start=40)) for n in range(8)])
     assert runner.computed == 39 + 8 * 2
+
+
+class Coarse(ToyRunner):
+    """Its logits are full of ties, and depend on the adapter and the encoder's input too."""
+
+    lora = ""
+
+    @property
+    def loras(self):
+        return self
+
+    def use(self, key):
+        self.lora = key
+
+    def logits(self, tokens, feed):
+        return logits_after([len(self.lora), *feed.encoder, *tokens]).round()
+
+
+class Listener(Driver):
+    """Keeps scores whole, with their ranks and alternatives."""
+
+    def __init__(self, runner):
+        super().__init__(runner)
+        self.entries = defaultdict(list)
+
+    def _receive(self, report):
+        super()._receive(report)
+        for key, step in report:
+            self.entries[key] += step.scores if isinstance(step, Step) else ()
+
+
+def related_job(chance, earlier):
+    """Mostly an earlier one, with another ending and one other change."""
+    job = chance.choice(earlier)
+    prompt = job.prompt[: chance.choice([45, 45, chance.randint(1, 45)])]
+    prompt = prompt + [chance.randrange(3) for _ in range(chance.choice([0, 1, 6]))]
+    scoring = replace(job.scoring, start=chance.choice([1, 1, chance.randint(1, len(prompt))]))
+    scoring = replace(scoring, top=chance.choice([0, 1, 3, 20, 30]), next=chance.choice([0, 0, 2]))
+    changes = [
+        {"scoring": replace(scoring, temperature=chance.choice([1.0, 0.5]))},
+        {"lora": chance.choice(["", "a"])},
+        {"encoder": chance.choice([(), (1,)])},
+        {"priority": chance.randrange(2)},
+    ]
+    job = replace(job, prompt=prompt, scoring=scoring, max_tokens=chance.choice([0, 0, 1, 8]))
+    return replace(job, **chance.choice(changes))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_kept_scores_equal_a_cold_computation_whatever_the_load(seed):
+    chance = random.Random(seed)
+    shape = chance.choice([1, 3, 8]), chance.choice([60, 130, 1000]), chance.choice([7, 64])
+    driver, jobs = Listener(runner := Coarse(*shape, can_cut=seed % 4 > 0)), {}
+    earlier = [Job(list(range(30)), 0, negative_prompt=(1,), scoring=Scoring())]
+    for _ in range(30):
+        earlier.append(job := related_job(chance, earlier[-3:]))
+        jobs[driver.submit(job)] = job
+        if chance.random() < 0.1:
+            driver.submit(replace(job, sampling=Sampling(guidance_scale=2), scoring=None))
+        for _ in range(chance.randrange(4)):
+            driver.scheduler.step()
+        if chance.random() < 0.1:
+            driver.scheduler.cancel(key := chance.choice(list(jobs)))
+            del jobs[key]
+    driver.drain()
+    assert any(outcome.cached for outcome in driver.outcomes.values()) or not runner.can_cut
+    for key, job in jobs.items():
+        (expected,) = (cold := Listener(Coarse())).run([job])
+        assert sampled(driver.outcomes[key]) == sampled(expected)
+        assert driver.entries[key] == cold.entries[1]
+
+
+def sampled(outcome):
+    return outcome.ids, outcome.next, outcome.finish, outcome.failure
+
+
+def test_choices_that_arrive_together_compute_their_examples_and_each_question_once():
+    runner, examples = ToyRunner(slots=8, batch_tokens=64), list(range(40))
+    prompts = [[*examples, *[question] * 10, choice] for question in (1, 2) for choice in range(4)]
+    jobs = [Job(ids, 1, sampling=GREEDY, eos_ids=(7,), scoring=Scoring(top=1)) for ids in prompts]
+    for job, outcome in zip(jobs, Driver(runner).run(jobs), strict=True):
+        check(job, outcome)
+    # The token before the first that differs is read again, for its logits.
+    assert runner.computed == 51 + 12 + 6 * 2
+    assert len(runner.batches) == 3
+
+
+IMAGE = Media("image", "image/png", b"", "digest", 0, 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "computed"),
+    [
+        ({}, 0),
+        ({"scoring": Scoring(start=9, top=1)}, 0),
+        ({"max_tokens": 1}, 1),
+        ({"scoring": Scoring(start=4, top=5)}, 26),
+        ({"scoring": Scoring(start=5, top=6)}, 25),
+        ({"scoring": Scoring(start=5, top=5, temperature=2.0)}, 25),
+        ({"cache_salt": "other"}, 29),
+        ({"media": (IMAGE,)}, 29),
+    ],
+    ids=str,
+)
+def test_scores_are_reused_only_under_the_same_conditions(change, computed):
+    driver = Driver(runner := ToyRunner())
+    driver.run([job := Job(list(range(30)), 0, scoring=Scoring(start=5, top=5))])
+    runner.batches.clear()
+    driver.run([replace(job, **change)])
+    assert runner.computed == computed
+
+
+def test_no_more_than_twenty_alternatives_are_kept():
+    driver = Driver(ToyRunner())
+    jobs = [Job(list(range(30)), 0, scoring=Scoring(top=top)) for top in (SIZE, 21, 20)]
+    assert [driver.run([job])[0].cached for job in jobs] == [0, 0, 29]
 
 
 def test_a_cached_prefix_is_reused_only_under_the_same_salt():

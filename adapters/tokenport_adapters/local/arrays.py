@@ -39,10 +39,10 @@ def descending(row: Array) -> Array:
 
 def largest(rows: Array, count: int) -> Array:
     """The columns of each row's `count` largest values, in no particular order."""
+    if count == 1:
+        return rows.argmax(-1)[..., None]
     if not isinstance(rows, np.ndarray):
         return rows.topk(count, dim=-1, sorted=False).indices
-    if count == 1:
-        return rows.argmax(axis=-1)[..., None]
     return np.argpartition(rows, -count, axis=-1)[..., -count:]
 
 

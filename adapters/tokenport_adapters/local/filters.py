@@ -32,11 +32,18 @@ def _drop_unlikely(logits: Array, logprobs: Array, floor: float) -> None:
 
 
 def _top_p(logits: Array, mass: float) -> None:
-    logprobs = log_softmax(logits)
+    xp, best = library(logits), logits.max()
+    weights = logits - best
+    log_total = xp.log(xp.exp(weights, out=weights).sum())
     # Tokens below this hold less than 1 - mass between them, so they need no sorting.
     floor = math.log((1 - mass) / len(logits)) - 1
-    ordered = descending(logprobs[logprobs >= floor])
-    logits[logprobs < ordered[_last_needed(ordered, mass)]] = -math.inf
+    (ids,) = xp.where(logits >= best + log_total + floor)
+    logprobs = logits[ids] - best - log_total
+    ordered = descending(logprobs)
+    kept = ids[logprobs >= ordered[_last_needed(ordered, mass)]]
+    values = logits[kept]
+    logits[:] = -math.inf
+    logits[kept] = values
 
 
 def _typical_p(logits: Array, mass: float) -> None:

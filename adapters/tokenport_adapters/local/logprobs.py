@@ -32,10 +32,21 @@ def describe(logprobs: Array, tokens: list[int], top: int) -> list[Logprob]:
 
 
 def alternatives(logprobs: Array, count: int) -> list[Alternatives]:
+    """Of equals the lower id comes first, so a shorter list is always the start of a longer one."""
     if count == 0:
         return [[] for _ in range(len(logprobs))]
-    ids = largest(logprobs, min(count, logprobs.shape[-1]))
-    return [
+    # One more shows whether the cut parts equals, unless argmax settles that.
+    ids = largest(logprobs, 1 if count == 1 else min(count + 1, logprobs.shape[-1]))
+    rows = [
         sorted(zip(row_ids, values, strict=True), key=lambda pair: (-pair[1], pair[0]))
         for row_ids, values in zip(ids.tolist(), gather(logprobs, ids).tolist(), strict=True)
     ]
+    return [_cut(pairs, logprobs[at], count) for at, pairs in enumerate(rows)]
+
+
+def _cut(pairs: Alternatives, row: Array, count: int) -> Alternatives:
+    if len(pairs) <= count or (edge := pairs[count][1]) != pairs[count - 1][1]:
+        return pairs[:count]
+    above = [pair for pair in pairs if pair[1] > edge]
+    equal = library(row).where(row == edge)[0][: count - len(above)]
+    return above + [(token, edge) for token in equal.tolist()]

@@ -1,5 +1,7 @@
 """Chooses a sequence's next token. The choice is a pure function of logits, seed and position."""
 
+import math
+
 import numpy as np
 
 from tokenport_adapters.local.arrays import Array, beside, copy_as_float64, library, log_softmax
@@ -16,7 +18,8 @@ def choose(logits: Array, scores: Array, job: Job, position: int) -> tuple[int, 
     if sampling.temperature == 0:
         return best, report(logits, job, best)
     scores -= float(scores[best])
-    scores /= sampling.temperature
+    if sampling.temperature != 1:
+        scores /= sampling.temperature
     apply_filters(scores, sampling)
     token = draw(scores, job.seed, position)
     if job.logprobs_mode == "temperature":
@@ -39,7 +42,10 @@ def draw(scores: Array, seed: int, position: int) -> int:
     xp = library(scores)
     blocks = -(-len(scores) // _BLOCK)
     weights = xp.zeros(blocks * _BLOCK, dtype=xp.float64, device=scores.device)
-    weights[: len(scores)] = xp.exp(scores - scores.max())
+    # After a filter few are left, and exp is the costliest step.
+    (left,) = xp.where(scores > -math.inf)
+    left = left if len(left) < len(scores) else slice(len(scores))
+    weights[left] = xp.exp(scores[left] - scores.max())
     weights = weights.reshape(blocks, _BLOCK)
     # The ids' noise comes first, so that padding at the vocabulary's end changes nothing.
     noise = exponentials(seed, position, _BLOCK + blocks)

@@ -2,14 +2,16 @@
 
 import logging
 from bisect import insort
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 
 from tokenport_adapters.local.arrays import Array
 from tokenport_adapters.local.conductor import Conductor
 from tokenport_adapters.local.messages import Failure, Report
 from tokenport_adapters.local.runner import Feed, Runner
+from tokenport_adapters.local.scorecard import common_prefix
 from tokenport_adapters.local.sequence import Sequence, Toolkit
-from tokenport_adapters.local.slots import Slot, Slots, common_prefix
+from tokenport_adapters.local.slots import Slot, Slots
 from tokenport_adapters.local.steering import Read, is_steered
 from tokenport_adapters.protocol import Job, Step
 
@@ -17,6 +19,8 @@ log = logging.getLogger(__name__)
 
 # A shared prefix at least this long is worth a step's wait, so that it is computed only once.
 _WORTH_WAITING = 16
+# Each one that waits so is compared with every slot at every step.
+_MOST_PASSED = 16
 
 
 class Scheduler:
@@ -38,7 +42,7 @@ class Scheduler:
 
     def submit(self, key: int, job: Job) -> None:
         sequence = Sequence(key, job, self._toolkit)
-        if sequence.first_row >= sequence.goal:
+        if sequence.needs_no_pass:
             self._report.append((key, Step(finish="length")))
         elif is_steered(job):
             self._conductor.submit(sequence, self._report)
@@ -100,9 +104,11 @@ class Scheduler:
         budget = self._runner.capacity.batch_tokens
         feeds = {}
         order = sorted(self._running, key=lambda each: (self._unread(each) > 1, each.rank))
-        while budget > 0 and (sequence := order.pop(0) if order else self._admit()):
+        for sequence in chain(order, self._newcomers()):
             feeds[sequence] = self._feed(sequence, budget)
             budget -= len(feeds[sequence].tokens)
+            if budget <= 0:
+                break
         return feeds
 
     def _unread(self, sequence: Sequence) -> int:
@@ -117,29 +123,48 @@ class Scheduler:
         tokens, wants_states = sequence.tokens[start:end], sequence.states_from is not None
         return Feed(slot.index, start, tokens, outputs, media, sequence.job.encoder, wants_states)
 
-    def _admit(self) -> Sequence | None:
-        if not self._waiting or not self._slots.idle:
-            return None
-        sequence = self._waiting[0]
-        # Those that run need a token more each at the very next step.
-        if sequence.goal + len(self._running) > self._free_tokens():
-            return None
-        reusable, salt = sequence.reusable, sequence.job.cache_key
-        if self._prefix_is_coming(reusable, salt):
-            return None
-        slot = self._running[self._waiting.pop(0)] = self._slots.take(reusable, salt)
-        # The model takes all of a prompt's images in one pass, with the whole of their tokens.
-        if len(slot.tokens) < sequence.media_end:
-            self._slots.clear(slot)
-        self._report.append((sequence.key, Step(cached=len(slot.tokens))))
-        return sequence
+    def _newcomers(self) -> Iterator[Sequence]:
+        """Admits in order. One that waits for a prefix is passed, and its room is kept for it."""
+        passed = kept = 0
+        while passed < min(len(self._waiting), len(self._slots.idle), _MOST_PASSED):
+            sequence = self._waiting[passed]
+            # Those that run need a token more each at the very next step.
+            if kept + sequence.goal + len(self._running) > self._free_tokens():
+                return
+            if self._prefix_is_coming(sequence):
+                passed, kept = passed + 1, kept + sequence.goal + 1
+                continue
+            self._admit(self._waiting.pop(passed))
+            if sequence in self._running:
+                yield sequence
 
-    def _prefix_is_coming(self, tokens: list[int], salt: str) -> bool:
-        enough = max(self._slots.longest_match(tokens, salt)[0] + 1, _WORTH_WAITING)
-        return any(
-            other.job.cache_key == salt and common_prefix(other.tokens, tokens) >= enough
-            for other in self._running
-        )
+    def _admit(self, sequence: Sequence) -> None:
+        card = sequence.card
+        scores = tuple(card.fill_from(self._slots.cards))
+        if sequence.needs_no_pass:
+            del self._sequences[sequence.key]
+            step = Step(scores=scores, cached=sequence.goal, finish="length")
+        else:
+            reusable = sequence.tokens[: sequence.reusable(card.end)]
+            slot = self._running[sequence] = self._slots.take(reusable, sequence.job.cache_key)
+            # The model takes all of a prompt's images in one pass, with the whole of their tokens.
+            if len(slot.tokens) < sequence.media_end:
+                self._slots.clear(slot)
+            slot.card, step = card, Step(scores=scores, cached=len(slot.tokens))
+        self._report.append((sequence.key, step))
+
+    def _prefix_is_coming(self, sequence: Sequence) -> bool:
+        """Whether running sequences are about to compute much of what this one would."""
+        card, tokens, salt = sequence.card, sequence.tokens, sequence.job.cache_key
+        scored, coming = card.known_to(self._slots.cards), 0
+        for other in self._running:
+            if other.job.cache_key == salt:
+                reusable = sequence.reusable(max(scored, card.promised_by(other.card)))
+                coming = max(coming, min(reusable, common_prefix(other.tokens, tokens)))
+        if coming < _WORTH_WAITING:
+            return False
+        held = min(sequence.reusable(scored), self._slots.longest_match(tokens, salt)[0])
+        return coming > held and coming - held >= min(_WORTH_WAITING, sequence.goal - coming)
 
     def _announce_waiting(self) -> None:
         self._report += [

@@ -13,6 +13,7 @@ from tokenport_adapters.local.arrays import Array, as_bytes, beside, copy_as_flo
 from tokenport_adapters.local.logprobs import alternatives, check_logits, score
 from tokenport_adapters.local.processors import Factories, Processors
 from tokenport_adapters.local.sampler import choose
+from tokenport_adapters.local.scorecard import Scorecard
 from tokenport_adapters.protocol import FinishReason, Job, Logprob, Step
 
 
@@ -32,7 +33,7 @@ class Sequence:
         self.tokens = [*job.prompt, *job.output]
         self.media_end = job.media[-1].end if job.media else 0
         self.output = list(job.output)
-        self._unscored = job.scoring.start if job.scoring else len(job.prompt)
+        self.card = Scorecard(job)
         self._samples = len(job.output) < job.max_tokens
         self._next_count = job.scoring.next if job.scoring else 0
 
@@ -49,11 +50,18 @@ class Sequence:
     @property
     def first_row(self) -> int:
         """The first position whose logits are needed, so all before it may come from a cache."""
-        return (self._unscored if self._unscored < len(self.job.prompt) else len(self.tokens)) - 1
+        return self._row_before(self.card.end)
 
     @property
-    def reusable(self) -> list[int]:
-        return self.tokens[: self.first_row if self.states_from is None else self.states_from]
+    def needs_no_pass(self) -> bool:
+        return self.first_row >= self.goal
+
+    def reusable(self, scored: int) -> int:
+        """How many tokens may come from a cache, given scores up to that position."""
+        return self._row_before(scored) if self.states_from is None else self.states_from
+
+    def _row_before(self, unscored: int) -> int:
+        return (unscored if unscored < len(self.job.prompt) else len(self.tokens)) - 1
 
     @cached_property
     def _processors(self) -> Processors:
@@ -106,11 +114,12 @@ class Sequence:
         return Step((token,), (logprob,) if logprob else (), finish=self._finish(token))
 
     def _score(self, logits: Array, end: int) -> tuple[Logprob, ...]:
-        scoring, targets = self.job.scoring, self.job.prompt[self._unscored : end + 1]
+        scoring, targets = self.job.scoring, self.job.prompt[self.card.end : end + 1]
         if not scoring or not targets:
             return ()
-        self._unscored += len(targets)
-        return tuple(score(logits[: len(targets)], targets, scoring.top, scoring.temperature))
+        entries = score(logits[: len(targets)], targets, scoring.top, scoring.temperature)
+        self.card.add(entries)
+        return tuple(entries)
 
     def _finish(self, token: int) -> FinishReason | None:
         if self.job.ends_at(token):

@@ -1,9 +1,9 @@
 """Which tokens each of a runner's cache slots holds. A freed slot keeps them for reuse."""
 
-from bisect import bisect_left
 from dataclasses import dataclass, field
 
 from tokenport_adapters.local.runner import Runner
+from tokenport_adapters.local.scorecard import Scorecard, common_prefix
 
 
 @dataclass(eq=False, slots=True)
@@ -11,11 +11,12 @@ class Slot:
     index: int
     tokens: list[int] = field(default_factory=list)
     salt: str = ""
+    card: Scorecard | None = None
+    """That of the latest sequence here."""
 
-
-def common_prefix(first: list[int], second: list[int]) -> int:
-    lengths = range(1, min(len(first), len(second)) + 1)
-    return bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])
+    @property
+    def size(self) -> int:
+        return max(len(self.tokens), len(self.card.entries) if self.card else 0)
 
 
 class Slots:
@@ -24,6 +25,10 @@ class Slots:
         self._all = [Slot(index) for index in range(runner.capacity.slots)]
         self.idle = list(self._all)
         """In the order in which they are given up: empty ones, then least recently used."""
+
+    @property
+    def cards(self) -> list[Scorecard]:
+        return [slot.card for slot in self._all if slot.card and slot.card.entries]
 
     def longest_match(self, tokens: list[int], salt: str) -> tuple[int, Slot]:
         def match(slot: Slot) -> int:
@@ -52,13 +57,13 @@ class Slots:
 
     def clear(self, slot: Slot) -> None:
         self._runner.cut(slot.index, 0)
-        slot.tokens = []
+        slot.tokens, slot.card = [], None
 
     def limit_idle(self, tokens: int) -> None:
         """Empties idle slots until they hold no more than this many tokens between them."""
-        held = sum(len(slot.tokens) for slot in self.idle)
+        held = sum(slot.size for slot in self.idle)
         for slot in self.idle:
             if held <= tokens:
                 return
-            held -= len(slot.tokens)
+            held -= slot.size
             self.clear(slot)
