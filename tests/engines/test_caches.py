@@ -3,10 +3,12 @@
 import random
 
 import pytest
+import torch
 
 from tests.support.drive import Driver
 from tests.support.parts import convert_to_gguf, require
 from tests.support.reference import Reference, assert_close
+from tokenport_adapters.local.runner import Feed
 from tokenport_adapters.local.transformers.load import load as load_transformers
 from tokenport_adapters.protocol import Job, Scoring
 from tokenport_adapters.registry import ReplicaSpec
@@ -62,3 +64,38 @@ def test_llamacpp(tiny_model, tmp_path, architecture):
     file = convert_to_gguf(tiny_model(architecture), tmp_path / "tiny.gguf")
     spec = ReplicaSpec("tiny", str(file), {**TIGHT, "n_batch": 16}, context_length=64)
     check_runner(load(spec), Reference(tiny_model(architecture)))
+
+
+@pytest.fixture
+def unwritten_memory_is_nan():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.usefixtures("unwritten_memory_is_nan")
+@pytest.mark.parametrize("seed", range(3))
+def test_slots_that_join_leave_share_and_are_cut_keep_their_own_tokens(tiny_model, seed):
+    folder, chance = tiny_model("llama"), random.Random(seed)
+    runner, plain = load_transformers(ReplicaSpec("tiny", str(folder), {})), Reference(folder)
+    held, resting = [[] for _ in range(7)], set()
+    for _ in range(90):
+        slot, other = chance.sample(range(len(held)), 2)
+        length = chance.choice([len(held[other]), chance.randint(0, len(held[other]))])
+        match chance.randrange(6 + 20 * seed):
+            case 0 if length:
+                runner.cut(slot, 0)
+                held[slot] = held[other][: runner.share(other, slot, length)]
+            case 1:
+                del held[other][runner.cut(other, length) :]
+            case 2 | 3:
+                resting = {slot, other} - resting
+        feeds = [
+            Feed(at, len(ids), chance.sample(range(999), 1 if chance.random() < 0.97 else 3), 1)
+            for at, ids in enumerate(held)
+            if at not in resting
+        ]
+        for feed, logits in zip(feeds, runner.forward(feeds), strict=True):
+            held[feed.slot] += feed.tokens
+            if feed.slot == slot:
+                assert_close(logits[0], plain.logits(held[slot])[-1])

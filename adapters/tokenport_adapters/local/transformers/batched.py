@@ -1,10 +1,12 @@
 """The runner for models with plain attention, whose caches can be joined, shared and cut.
 
 A batch is laid out as `padding, cached tokens, new tokens, padding`, so that each row's tokens stay
-side by side. While the same sequences decode together, their joined cache is used again as it is.
+side by side. Sequences that decode together stay where they are in one block, and a newcomer takes
+the row of one that has left.
 """
 
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,26 +14,15 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from tokenport_adapters.local.arrays import Array
 from tokenport_adapters.local.runner import Capacity, Feed, Loras
+from tokenport_adapters.local.transformers.blocks import Block, Row
 from tokenport_adapters.local.transformers.model import Model, for_sampler
 from tokenport_adapters.protocol import EngineInfo
 
 # Padding that always costs less than a further forward pass would.
 _FREE_CACHE_PADDING = 2048
 _FREE_TOKEN_PADDING = 16
-
-
-@dataclass(frozen=True, slots=True)
-class _Row:
-    """Where a slot's keys and values lie in a cache."""
-
-    cache: Any
-    index: int
-    start: int
-    length: int
-
-    def tensors(self, layer: int) -> tuple[Any, Any]:
-        held, span = self.cache.layers[layer], slice(self.start, self.start + self.length)
-        return held.keys[self.index, :, span], held.values[self.index, :, span]
+# A decoding batch is copied once in this many steps.
+_SPARE_COLUMNS = 64
 
 
 class BatchedRunner:
@@ -40,7 +31,7 @@ class BatchedRunner:
         self._model = model
         self.loras: Loras = model.loras
         self.states: dict[int, Array] = {}
-        self._rows: dict[int, _Row] = {}
+        self._rows: dict[int, Row] = {}
 
     @staticmethod
     def can_join(cache: Any, length: int) -> bool:
@@ -53,13 +44,12 @@ class BatchedRunner:
         logits: dict[int, Array] = {}
         self.states = {}
         for batch in self._batches(feeds):
-            logits.update(zip([feed.slot for feed in batch], self._run(batch), strict=True))
-        self._release_broken_batches()
+            logits |= self._run(batch)
+        self._release_sparse_blocks()
         return [logits[feed.slot] for feed in feeds]
 
     def share(self, source: int, target: int, length: int) -> int:
-        row = self._rows[source]
-        self._rows[target] = _Row(row.cache, row.index, row.start, length)
+        self._rows[target] = replace(self._rows[source], length=length)
         return length
 
     def cut(self, slot: int, length: int) -> int:
@@ -87,71 +77,81 @@ class BatchedRunner:
             and max(new) * len(batch) <= 1.1 * sum(new) + _FREE_TOKEN_PADDING
         )
 
-    def _run(self, batch: list[Feed]) -> list[Array]:
+    def _run(self, batch: list[Feed]) -> dict[int, Array]:
         past, width = max(feed.start for feed in batch), max(len(feed.tokens) for feed in batch)
-        ids, positions = np.zeros((2, len(batch), width), dtype=np.int64)
-        mask = np.zeros((len(batch), past + width), dtype=np.int64)
-        for index, feed in enumerate(batch):
-            count = len(feed.tokens)
-            ids[index, :count] = feed.tokens
-            positions[index, :count] = np.arange(feed.start, feed.start + count)
-            mask[index, past - feed.start : past + count] = 1
+        # A compiled model would be compiled again for views, so it joins the new columns itself.
+        in_place = 0 if self._model.is_compiled else width
+        if block := self._block_for(batch, past, in_place):
+            batch = self._seat(batch, block)
         wanted = [len(feed.tokens) - feed.outputs for feed in batch if feed.outputs]
         first = min(wanted, default=width)
-        rows = [self._rows.get(feed.slot) for feed in batch]
+        ids, positions, mask = _lay_out(batch, past, width)
         logits, cache = self._model.forward(
             ids,
-            _join(rows, past),
+            block.cache(len(batch), past, in_place) if block else None,
             width - first,
             batch[0].media,
             any(feed.wants_states for feed in batch),
             attention_mask=mask,
             position_ids=positions,
         )
-        logits, outputs = for_sampler(logits), []
+        block = block.after(cache, width) if block else Block.of(cache)
+        logits, outputs = for_sampler(logits), {}
         for index, feed in enumerate(batch):
-            count = len(feed.tokens)
-            self._rows[feed.slot] = _Row(cache, index, past - feed.start, feed.start + count)
-            outputs.append(logits[index, count - feed.outputs - first : count - first])
+            count, start = len(feed.tokens), block.end - width - feed.start
+            self._rows[feed.slot] = Row(block, index, start, feed.start + count)
+            outputs[feed.slot] = logits[index, count - feed.outputs - first : count - first]
             if feed.wants_states:
                 self.states[feed.slot] = self._model.states[index, :count]
         return outputs
 
-    def _release_broken_batches(self) -> None:
-        """Copies out rows that alone keep a larger cache alive, so that memory follows tokens."""
-        in_use: dict[int, set[int]] = {}
-        for row in self._rows.values():
-            in_use.setdefault(id(row.cache), set()).add(row.index)
+    def _block_for(self, batch: list[Feed], past: int, new: int) -> Block | None:
+        """The block that most of them can grow in, or else a new one. None if all are empty."""
+        rows = [self._rows[feed.slot] for feed in batch if feed.start]
+        for block, _ in Counter(row.block for row in rows if row.can_grow).most_common(1):
+            if block.has_room(len(batch), past, new):
+                return block
+        if not rows:
+            return None
+        if new != 1:
+            return rows[0].block.blank(len(batch), past, new)
+        seats = min(len(batch) + len(batch) // 4, self.capacity.slots)
+        return rows[0].block.blank(seats, past, _SPARE_COLUMNS)
+
+    def _seat(self, batch: list[Feed], block: Block) -> list[Feed]:
+        """Brings the feeds' caches into the block's first rows, and returns them in that order."""
+        seats: dict[int, Feed] = {}
+        for feed in batch:
+            row = self._rows.get(feed.slot)
+            if row and row.block is block and row.can_grow and row.index < len(batch):
+                seats[row.index] = feed
+        seated = {feed.slot for feed in seats.values()}
+        free = [index for index in range(len(batch)) if index not in seats]
         for slot, row in self._rows.items():
-            if len(in_use[id(row.cache)]) < len(row.cache.layers[0].keys):
-                self._rows[slot] = _Row(_copy([row], row.length), 0, 0, row.length)
+            if row.block is block and row.index in free:
+                self._rows[slot] = row.copied_out()
+        for index, feed in zip(free, (f for f in batch if f.slot not in seated), strict=True):
+            block.put(index, self._rows.get(feed.slot))
+            seats[index] = feed
+        return [seats[index] for index in range(len(batch))]
+
+    def _release_sparse_blocks(self) -> None:
+        """Copies out rows that keep a far larger block alive, so that memory follows tokens."""
+        in_use: dict[Block, set[int]] = defaultdict(set)
+        for row in self._rows.values():
+            in_use[row.block].add(row.index)
+        for slot, row in self._rows.items():
+            if 2 * len(in_use[row.block]) <= row.block.rows:
+                self._rows[slot] = row.copied_out()
 
 
-def _join(rows: list[_Row | None], past: int) -> Any:
-    """A cache of `past` columns with each row's tokens at its right end; None if all are empty."""
-    if past == 0:
-        return None
-    if (first := rows[0]) and first.cache.layers[0].keys.shape[:3:2] == (len(rows), past):
-        in_place = (
-            row and row.cache is first.cache and (row.index, row.start + row.length) == (at, past)
-            for at, row in enumerate(rows)
-        )
-        if all(in_place):
-            # The model appends to the cache object, but leaves the columns before as they are.
-            return first.cache
-    return _copy(rows, past)
-
-
-def _copy(rows: list[_Row | None], past: int) -> Any:
-    present = [(index, row) for index, row in enumerate(rows) if row]
-    cache = DynamicCache()
-    for number, layer in enumerate(present[0][1].cache.layers):
-        keys, values = (
-            like.new_zeros((len(rows), like.shape[1], past, like.shape[3]))
-            for like in (layer.keys, layer.values)
-        )
-        for index, row in present:
-            span = slice(past - row.length, past)
-            keys[index, :, span], values[index, :, span] = row.tensors(number)
-        cache.update(keys, values, number)
-    return cache
+def _lay_out(batch: list[Feed], past: int, width: int) -> tuple[Array, Array, Array]:
+    """The ids, their positions, and the attention mask."""
+    ids, positions = np.zeros((2, len(batch), width), dtype=np.int64)
+    mask = np.zeros((len(batch), past + width), dtype=np.int64)
+    for index, feed in enumerate(batch):
+        count = len(feed.tokens)
+        ids[index, :count] = feed.tokens
+        positions[index, :count] = np.arange(feed.start, feed.start + count)
+        mask[index, past - feed.start : past + count] = 1
+    return ids, positions, mask

@@ -24,10 +24,11 @@ class Model:
         self._device = input_device(module)
         self.states: Any = None
         """The last hidden states of the latest pass, if it was asked for them."""
-        self._call = module
+        self._call, self.is_compiled = module, False
 
     def compile(self, settings: dict[str, Any]) -> None:
         self._call = torch.compile(self._call, **{"dynamic": True, **settings})
+        self.is_compiled = True
 
     def forward(
         self,
