@@ -1,6 +1,6 @@
 """What passes between the gateway and an engine: token ids and numbers, never text."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextvars import ContextVar
 from typing import Literal, Protocol
 
@@ -11,7 +11,7 @@ FinishReason = Literal["stop", "length"]
 PoolingMode = Literal["mean", "cls", "last", "max"]
 Task = Literal["generate", "embed"]
 State = Literal["loading", "ready", "draining", "down"]
-Alternatives = list[tuple[int, float]]
+Alternatives = Sequence[tuple[int, float]]
 """Token ids with their logprobs, most likely first."""
 
 trace_headers: ContextVar[tuple[tuple[str, str], ...]] = ContextVar("trace_headers", default=())
@@ -137,6 +137,8 @@ class Job(Struct, frozen=True, omit_defaults=True):
     """Whether steps must hold ids even without logprobs. If not, text and a count will do."""
     at_once: bool = False
     """A hint that one reply at the end is as good as a stream."""
+    max_delay: float = 0.0
+    """Seconds for which tokens after the first may be held under load, to come together."""
 
     @property
     def cache_key(self) -> str:

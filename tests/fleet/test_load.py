@@ -3,6 +3,7 @@
 import asyncio
 import resource
 from collections import Counter
+from functools import partial
 
 import psutil
 import pytest
@@ -40,6 +41,20 @@ async def test_two_thousand_streams_are_held_at_once(many_files):
                 streams = (stream_ids(session, gateway.url, [100 + at], 3) for at in range(2000))
                 _, *results = await asyncio.gather(asyncio.to_thread(hold_until_all_run), *streams)
     assert [ids for ids, _ in results] == [chain([100 + at], 3) for at in range(2000)]
+
+
+async def test_under_load_a_streams_tokens_come_together_and_none_is_lost():
+    chunks = Counter()
+    with ChainEngine(0.005) as engine:
+        for delay in (0, 1):
+            with attached(engine.replica("a"), limits={"max_stream_delay": delay}) as gateway:
+                count = partial(chunks.update, [delay])
+                async with many_connections() as session:
+                    prompts = [[100 + at] for at in range(64)]
+                    streams = (stream_ids(session, gateway.url, ids, 200, count) for ids in prompts)
+                    results = await asyncio.gather(*streams)
+            assert [ids for ids, _ in results] == [chain(ids, 200) for ids in prompts]
+    assert chunks[1] < chunks[0] / 2
 
 
 async def test_past_the_bound_of_the_queue_requests_are_refused_while_the_rest_wait_and_end_well():

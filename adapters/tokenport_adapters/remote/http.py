@@ -2,8 +2,9 @@
 
 import logging
 import ssl
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from time import monotonic
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -13,6 +14,7 @@ import msgspec
 from tokenport_adapters.errors import EngineError, EngineUnavailable, JobNotStarted, LoadError
 from tokenport_adapters.protocol import trace_headers
 from tokenport_adapters.registry import ReplicaSpec, Tls
+from tokenport_adapters.remote.pacing import PACER, leave_unread
 
 log = logging.getLogger(__name__)
 
@@ -76,18 +78,27 @@ class HttpClient:
                 return None
             raise
 
-    async def events(self, path: str, body: object) -> AsyncGenerator[list[bytes], None]:
-        """The data of server-sent events, as many at a time as have arrived."""
+    async def events(
+        self, path: str, body: object, max_delay: Callable[[], float] = lambda: 0.0
+    ) -> AsyncGenerator[list[bytes], None]:
+        """The data of server-sent events, as many at a time as have arrived.
+
+        `max_delay` says, after each batch, for how long the next may be held under load.
+        """
         async with self.open(path, body) as response:
             if response.content_type != "text/event-stream":
                 raise self.malformed(await response.read())
-            pending = bytearray()
-            async for chunk in response.content.iter_any():
-                pending += chunk
-                if b"\n" in chunk:
-                    *lines, rest = bytes(pending).split(b"\n")
-                    pending[:] = rest
-                    yield [line[5:].strip() for line in lines if line.startswith(b"data:")]
+            read, pending = response.content.readany, []
+            while chunk := await read():
+                pending.append(chunk)
+                if b"\n" not in chunk:
+                    continue
+                *lines, pending[0] = b"".join(pending).split(b"\n")
+                del pending[1:]
+                yield (events := [line[5:].strip() for line in lines if line[:5] == b"data:"])
+                pause = PACER.pause_after(len(events), max_delay(), monotonic())
+                if pause and events and response.connection and response.connection.transport:
+                    await leave_unread(response.connection.transport, pause)
 
     def decode(self, data: bytes, kind: type[T]) -> T:
         try:

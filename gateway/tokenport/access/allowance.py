@@ -11,9 +11,9 @@ from tokenport.errors import ApiError
 
 
 class Allowance:
-    def __init__(self, limiter: Limiter, key: KeyConfig, headers: dict[str, str]) -> None:
-        """Writes into the reply's `headers`."""
-        self._limiter, self._key, self._headers = limiter, key, headers
+    def __init__(self, limiter: Limiter, key: KeyConfig) -> None:
+        self._limiter, self._key = limiter, key
+        self._balance: Balance | None = None
         self._ticket = secrets.token_hex(8) if key.max_concurrency else ""
         self._entered, self._charged = False, 0
 
@@ -34,22 +34,20 @@ class Allowance:
         owed = tokens - self._charged if self._key.tokens_per_minute else 0
         if self._entered and (owed or self._ticket):
             self._entered = False
-            # Shielded, since a client that leaves now must still give its place back.
-            await asyncio.shield(self._apply(Charge(tokens=owed, closes=self._ticket, forced=True)))
+            settling = self._apply(Charge(tokens=owed, closes=self._ticket, forced=True))
+            # A client that leaves while the server is asked must still give its place back.
+            await (asyncio.shield(settling) if self._limiter.is_shared else settling)
+
+    def headers(self) -> dict[str, str]:
+        if not (balance := self._balance):
+            return {}
+        requests = _headers("requests", self._key.requests_per_minute, balance.requests)
+        return requests | _headers("tokens", self._key.tokens_per_minute, balance.tokens)
 
     async def _apply(self, charge: Charge) -> None:
-        key = self._key
-        balance = await self._limiter.apply(key, charge)
-        self._report("requests", key.requests_per_minute, balance.requests)
-        self._report("tokens", key.tokens_per_minute, balance.tokens)
+        balance = self._balance = await self._limiter.apply(self._key, charge)
         if balance.exceeded:
             raise self._refusal(balance, charge)
-
-    def _report(self, what: str, limit: int | None, used: float) -> None:
-        if limit:
-            self._headers[f"x-ratelimit-limit-{what}"] = str(limit)
-            self._headers[f"x-ratelimit-remaining-{what}"] = str(max(0, int(limit - used)))
-            self._headers[f"x-ratelimit-reset-{what}"] = _duration(60 * used / limit)
 
     def _refusal(self, balance: Balance, charge: Charge) -> ApiError:
         assert balance.exceeded
@@ -67,6 +65,16 @@ class Allowance:
                 f"'{self._key.name}', which is {limit}."
             )
         return ApiError(message, code="rate_limit_exceeded", status=429, retry_after=wait)
+
+
+def _headers(what: str, limit: int | None, used: float) -> dict[str, str]:
+    if not limit:
+        return {}
+    return {
+        f"x-ratelimit-limit-{what}": str(limit),
+        f"x-ratelimit-remaining-{what}": str(max(0, int(limit - used))),
+        f"x-ratelimit-reset-{what}": _duration(60 * used / limit),
+    }
 
 
 def _duration(seconds: float) -> str:

@@ -18,6 +18,10 @@ class Limiter:
         self._shared: SharedLedger | None = None
 
     @property
+    def is_shared(self) -> bool:
+        return self._shared is not None
+
+    @property
     def shared_is_down(self) -> bool:
         return bool(self._shared and self._shared.down)
 

@@ -13,6 +13,7 @@ from tokenport.api.messages import conversation, image_urls, new_call_id
 from tokenport.api.pictures import read_pictures
 from tokenport.api.requests import ChatRequest
 from tokenport.api.respond import Responder
+from tokenport.api.slices import later
 from tokenport.errors import ApiError
 from tokenport.generation.catalog import Target
 from tokenport.generation.dialogue import Dialogue
@@ -98,10 +99,8 @@ class ChatResponder(Responder):
         else:
             message.role, message.refusal, choice.message = "assistant", None, message
         if self.plan.wanted.logprobs is not None:
-            pairs = zip(delta.ids, delta.logprobs, strict=True)
-            choice.logprobs = replies.ChatLogprobs(
-                [self.speller.chat_token(*pair) for pair in pairs]
-            )
+            tokens = later(self.speller.chat_token, delta.ids, delta.logprobs)
+            choice.logprobs = replies.ChatLogprobs(tokens)
         return choice
 
     def _tool_call(self, choice: int, call: Call) -> replies.ToolCallReply:

@@ -10,7 +10,8 @@ from tokenport.api.exchange import Exchange
 from tokenport.api.inputs import each_prompt
 from tokenport.api.requests import CompletionRequest
 from tokenport.api.respond import Responder
-from tokenport.api.spelling import writable
+from tokenport.api.slices import later
+from tokenport.api.spelling import value_of
 from tokenport.generation.catalog import Target
 from tokenport.generation.limits import check_alternatives, check_sequences
 from tokenport.generation.output import Delta
@@ -83,11 +84,8 @@ class CompletionResponder(Responder):
             ids, offsets = prompt.ids + ids, (prompt.offsets or []) + offsets
             entries = [None, *delta.prompt_scores, *entries]
         return replies.CompletionLogprobs(
-            tokens=list(map(self.speller.spell, ids)),
-            token_logprobs=[writable(entry.value) if entry else None for entry in entries],
-            top_logprobs=[
-                self.speller.by_spelling(token, entry, count) if entry else None
-                for token, entry in zip(ids, entries, strict=True)
-            ],
+            tokens=later(self.speller.spell, ids),
+            token_logprobs=later(value_of, entries),
+            top_logprobs=later(partial(self.speller.by_spelling, count), ids, entries),
             text_offset=offsets,
         )

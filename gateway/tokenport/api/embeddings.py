@@ -3,9 +3,10 @@
 from base64 import b64encode
 
 from tokenport.api import replies
-from tokenport.api.exchange import Exchange, render_all
+from tokenport.api.exchange import Exchange
 from tokenport.api.inputs import each_prompt
 from tokenport.api.requests import EmbeddingRequest
+from tokenport.api.slices import later
 from tokenport.generation.embed import Embedding, check_dimensions, embed, input_ids
 from tokenport.generation.model import Model
 from tokenport_adapters.protocol import Job
@@ -31,8 +32,7 @@ async def embeddings(exchange: Exchange, request: EmbeddingRequest) -> None:
             weight_version=lease.weight_version,
         )
 
-    numbers = sum(len(result.pooled) for result in results) // 4
-    data = await render_all((render(*pair) for pair in enumerate(results)), numbers)
+    data = later(render, range(len(results)), results)
     usage = replies.ScoringUsage(lease.demand.prompt_tokens, lease.demand.prompt_tokens)
     await exchange.reply(replies.EmbeddedInputs(model=target.name, data=data, usage=usage))
 

@@ -1,11 +1,11 @@
 """One HTTP request and its reply: what every route does alike."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections import deque
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
-import msgspec
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
@@ -14,6 +14,7 @@ from tokenport.api.body import Body, parse_body, read_body
 from tokenport.api.record import Record
 from tokenport.api.replies import ErrorDetail, ErrorReply
 from tokenport.api.service import Service
+from tokenport.api.slices import HOLE, JsonWriter
 from tokenport.api.tracing import read_trace, trace_id
 from tokenport.errors import ApiError
 from tokenport.generation.catalog import Target
@@ -24,11 +25,10 @@ from tokenport.routing.pool import Pool
 from tokenport_adapters.protocol import Job, Task, trace_headers
 
 T = TypeVar("T")
-encode = msgspec.json.Encoder().encode
 
 # Work on less than this is quicker than handing it to a thread.
 _SMALL_BODY_BYTES = 4096
-_FEW_LOGPROBS = 2048
+_BODY, _EVENT = "http.response.body", b"data: %b\n\n"
 _ERROR_TYPES = {429: "rate_limit_error", **dict.fromkeys((500, 502, 503, 504), "server_error")}
 
 
@@ -47,7 +47,7 @@ class Exchange:
         self._allowance: Allowance | None = None
         self._pool: Pool | None = None
         self._loras: list[Lora] = []
-        self._send = send
+        self._send, self._json = send, JsonWriter()
         self._large = self._streaming = self._released = False
 
     def authenticate(self, as_admin: bool) -> None:
@@ -56,7 +56,7 @@ class Exchange:
             keyring.check_admin(authorization)
         elif key := keyring.identify(authorization):
             self.record.key, self.allowed_models = key.name, key.models
-            self._allowance = Allowance(self.service.limiter, key, self.headers)
+            self._allowance = Allowance(self.service.limiter, key)
 
     async def enter_limits(self) -> None:
         if self._allowance:
@@ -124,12 +124,11 @@ class Exchange:
             )
 
     async def reply(self, content: object, status: int = 200) -> None:
-        await self.reply_with(encode(content), "application/json", status)
+        parts = await self._json.fill(self._json.outline(content))
+        await self._reply(parts, "application/json", status)
 
-    async def reply_with(self, body: bytes, content_type: str, status: int = 200) -> None:
-        await self.release()
-        await self._start(status, {"content-type": content_type, "content-length": str(len(body))})
-        await self._end(body, status)
+    async def reply_with(self, body: bytes, content_type: str) -> None:
+        await self._reply(deque([body]), content_type, 200)
 
     async def stream(self, batches: AsyncGenerator[list[Any], None]) -> None:
         """Sends server-sent events, each batch of them in one write."""
@@ -138,11 +137,11 @@ class Exchange:
             await self._start(200, {**headers, "x-accel-buffering": "no"})
             self._streaming = True
             async for events in batches:
-                if events:
-                    body = b"".join(map(_event, events))
-                    await self._send(
-                        {"type": "http.response.body", "body": body, "more_body": True}
-                    )
+                body = b"".join([_EVENT % self._json.outline(event) for event in events])
+                if HOLE in body:
+                    await self._send_parts(await self._json.fill(body))
+                elif body:
+                    await self._send({"type": _BODY, "body": body, "more_body": True})
         await self._end(b"data: [DONE]\n\n", 200)
 
     async def fail(self, error: ApiError) -> None:
@@ -151,7 +150,7 @@ class Exchange:
         self.record.error = error.code
         if self._streaming:
             # No [DONE] follows, so that no client takes half an answer for a whole one.
-            await self._end(_event(content), error.status)
+            await self._end(_EVENT % self._json.outline(content), error.status)
             return
         if error.status == 401:
             self.headers["www-authenticate"] = "Bearer"
@@ -161,29 +160,31 @@ class Exchange:
             self.headers["x-should-retry"] = "false"
         await self.reply(content, error.status)
 
+    async def _reply(self, parts: deque[bytes], content_type: str, status: int) -> None:
+        await self.release()
+        length = str(sum(map(len, parts)))
+        await self._start(status, {"content-type": content_type, "content-length": length})
+        last = parts.pop()
+        await self._send_parts(parts)
+        await self._end(last, status)
+
+    async def _send_parts(self, parts: deque[bytes]) -> None:
+        while parts:
+            await self._send({"type": _BODY, "body": parts.popleft(), "more_body": True})
+            await asyncio.sleep(0)
+
     async def _start(self, status: int, headers: dict[str, str]) -> None:
         if self.service.stopping:
             # So that the client's next request reaches another gateway.
             headers["connection"] = "close"
-        pairs = [(key.encode(), value.encode()) for key, value in (headers | self.headers).items()]
+        headers |= self.headers | (self._allowance.headers() if self._allowance else {})
+        pairs = [(key.encode(), value.encode()) for key, value in headers.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": pairs})
 
     async def _end(self, body: bytes, status: int) -> None:
         await self.release()
-        await self._send({"type": "http.response.body", "body": body})
+        await self._send({"type": _BODY, "body": body})
         self.record.status = status
-
-
-async def render_all(parts: Iterable[T], logprobs: int) -> list[T]:
-    """Draws a reply's parts from a lazy iterable. A large reply becomes JSON part by part, in a
-    thread, so that it neither stalls other requests nor stands in memory as objects all at once."""
-    if logprobs <= _FEW_LOGPROBS:
-        return list(parts)
-    return await asyncio.to_thread(lambda: [cast(T, msgspec.Raw(encode(part))) for part in parts])
-
-
-def _event(content: object) -> bytes:
-    return b"data: %b\n\n" % encode(content)
 
 
 async def _call(work: Callable[[], T], in_thread: bool) -> T:

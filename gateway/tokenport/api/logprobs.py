@@ -1,13 +1,16 @@
 """POST /v1/logprobs"""
 
+from functools import partial
+
 from msgspec.structs import replace
 
 from tokenport.api import replies
-from tokenport.api.exchange import Exchange, render_all
+from tokenport.api.exchange import Exchange
 from tokenport.api.inputs import each_prompt
 from tokenport.api.messages import Message, conversation
 from tokenport.api.requests import LogprobsRequest
-from tokenport.api.spelling import Speller, writable
+from tokenport.api.slices import later
+from tokenport.api.spelling import Speller, value_of, writable
 from tokenport.errors import ApiError
 from tokenport.generation.limits import check_alternatives, check_entries, check_sequences
 from tokenport.generation.model import Model
@@ -27,12 +30,11 @@ async def logprobs(exchange: Exchange, request: LogprobsRequest) -> None:
         target, lambda: _passages(model, request), len(request.continuations or ())
     )
     jobs = _jobs(model, request, passages, target.lora_key)
-    size = check_entries(jobs, model.limits)
+    check_entries(jobs, model.limits)
     lease = await exchange.admit(target, jobs, request.weight_version)
     results = await score(jobs, lease)
     speller = Speller(model.text.tokenizer.vocabulary, request.return_tokens_as_token_ids)
-    pairs = enumerate(zip(passages, results, strict=True))
-    data = await render_all((_render(at, *pair, speller, lease) for at, pair in pairs), size)
+    data = later(partial(_render, speller, lease), range(len(passages)), passages, results)
     tokens = sum(len(passage.ids) for passage in passages)
     usage = replies.ScoringUsage(tokens, tokens)
     await exchange.reply(replies.ScoredPassages(model=target.name, data=data, usage=usage))
@@ -103,7 +105,7 @@ def _split(model: Model, job: Job, encoded: int) -> Job:
 
 
 def _render(
-    index: int, passage: Passage, scores: Scores, speller: Speller, lease: Lease
+    speller: Speller, lease: Lease, index: int, passage: Passage, scores: Scores
 ) -> replies.ScoredPassage:
     mask = scores.mask(passage.mask)
     total, is_greedy = scores.summary(mask)
@@ -112,13 +114,11 @@ def _render(
         replica=scores.replica,
         weight_version=lease.weight_version,
         token_ids=passage.ids,
-        tokens=list(map(speller.spell, passage.ids)),
-        logprobs=[writable(entry.value) if entry else None for entry in scores.entries],
+        tokens=later(speller.spell, passage.ids),
+        logprobs=later(value_of, scores.entries),
         mask=mask,
-        top_logprobs=[
-            speller.alternatives(entry.top) if entry else None for entry in scores.entries
-        ],
+        top_logprobs=later(speller.alternatives, scores.entries),
         sum_logprob=writable(total),
         is_greedy=is_greedy,
-        next=None if scores.next is None else speller.alternatives(scores.next),
+        next=None if scores.next is None else later(speller.alternative, scores.next),
     )

@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 from msgspec import UNSET
 
 from tokenport.api import replies
-from tokenport.api.exchange import Exchange, render_all
+from tokenport.api.exchange import Exchange
 from tokenport.api.requests import GenerationRequest
+from tokenport.api.slices import later
 from tokenport.api.spelling import Speller
 from tokenport.generation.catalog import Target
 from tokenport.generation.generate import collect, generate
@@ -55,8 +56,7 @@ class Responder(ABC):
             await exchange.stream(self._chunks())
             return
         outputs = await collect(self.model, self.plan, self._lease)
-        size = sum(map(_logprob_count, outputs))
-        reply = self.envelope(await render_all(map(self.choice, outputs), size), outputs[0])
+        reply = self.envelope(later(self.choice, outputs), outputs[0])
         for output in outputs:
             self._count(output)
         reply.usage = self._usage()
@@ -123,8 +123,3 @@ class Responder(ABC):
         if (shape := self.plan.wanted.shape) and shape.reasoning:
             usage.completion_tokens_details = replies.CompletionTokensDetails(self._thought)
         return usage
-
-
-def _logprob_count(output: Delta) -> int:
-    parts = (output.prompt_scores, output.logprobs)
-    return sum(len(entries) * (1 + len(entries[0].top)) for entries in parts if entries)

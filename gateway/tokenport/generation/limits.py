@@ -16,13 +16,11 @@ def check_alternatives(count: int | None, limits: Limits, param: str) -> None:
         raise over_limit(f"{param} is {count}", "max_top_logprobs", limits.max_top_logprobs, param)
 
 
-def check_entries(jobs: list[Job], limits: Limits) -> int:
-    """Returns how many logprobs the jobs can yield."""
+def check_entries(jobs: list[Job], limits: Limits) -> None:
     total = sum(map(_entries, jobs))
     if total > limits.max_logprob_entries:
         what = f"With its alternatives, this request could return {total} logprobs"
         raise over_limit(what, "max_logprob_entries", limits.max_logprob_entries)
-    return total
 
 
 def _entries(job: Job) -> int:

@@ -24,6 +24,7 @@ from tokenport_adapters.remote.engine import RemoteEngine
 from tokenport_adapters.remote.http import HttpClient
 from tokenport_adapters.remote.vllm import forcing, grammars, media, sampling, wire
 from tokenport_adapters.remote.vllm.loras import Loras
+from tokenport_adapters.remote.vllm.scores import ScoreReader
 from tokenport_adapters.remote.vllm.versions import Versions
 from tokenport_adapters.updates import Files
 
@@ -162,8 +163,8 @@ class VllmEngine(RemoteEngine):
                 yield Step(cached=step.cached) if rescores else step
         if rescores:
             scoring = Scoring(len(job.prompt), job.logprobs or 0)
-            async for step in self.score(replace(job, prompt=job.prompt + ids, scoring=scoring)):
-                yield Step(tuple(ids), step.scores)
+            parts = self.score(replace(job, prompt=job.prompt + ids, scoring=scoring))
+            yield Step(tuple(ids), tuple([each async for part in parts for each in part.scores]))
 
     def _sample(self, job: Job) -> AsyncGenerator[Step, None]:
         return (
@@ -180,7 +181,8 @@ class VllmEngine(RemoteEngine):
         last: list[wire.Choice] = []
         cached = None
         body = self._body(job, stream=True, stream_options={"include_usage": True})
-        async with aclosing(self._http.events(_PATH, body)) as batches:
+        batches = self._http.events(_PATH, body, lambda: 0.0 if last else job.max_delay)
+        async with aclosing(batches):
             async for events in batches:
                 frames = [
                     self._http.decode(data, wire.Completion) for data in events if data != b"[DONE]"
@@ -203,20 +205,13 @@ class VllmEngine(RemoteEngine):
         greedy = Sampling(temperature=0)
         one = Job(prompt, 1, sampling=greedy, lora=job.lora, cache_salt=job.cache_salt)
         one = replace(one, logprobs=scoring.next or None)
-        scored = prompt[scoring.start :]
-        reply = await self._complete(one, prompt_logprobs=scoring.top if scored else None)
-        choice = reply.only_choice
-        rows = (choice.prompt_logprobs or [])[scoring.start :]
-        if len(rows) != len(scored):
-            raise EngineError("it did not score the whole prompt")
-        pairs = zip(scored, rows, strict=True)
-        scores = tuple(
-            sampling.ranked_logprob(token, row or {}, scoring.top) for token, row in pairs
-        )
-        yield Step(
-            scores=scores,
-            next=wire.first_alternatives(choice, scoring.next) if scoring.next else None,
-        )
+        top = scoring.top if scoring.start < len(prompt) else None
+        reader = ScoreReader(prompt, scoring, self._http.decode)
+        async with self._http.open(_PATH, self._body(one, prompt_logprobs=top)) as response:
+            async for chunk in response.content.iter_any():
+                if scores := reader.feed(chunk):
+                    yield Step(scores=scores)
+        yield reader.finish()
 
     def _body(self, job: Job, **more: Any) -> dict[str, Any]:
         body = {
@@ -229,8 +224,8 @@ class VllmEngine(RemoteEngine):
             body["logprobs"] = job.logprobs
         return body | sampling.salt(job)
 
-    async def _complete(self, job: Job, **more: Any) -> wire.Completion:
-        return await self._http.call(_PATH, wire.Completion, self._body(job, **more))
+    async def _complete(self, job: Job) -> wire.Completion:
+        return await self._http.call(_PATH, wire.Completion, self._body(job))
 
     async def _first_alternatives(self, job: Job) -> Alternatives:
         return wire.first_alternatives((await self._complete(job)).only_choice, job.logprobs or 0)

@@ -91,6 +91,6 @@ def _step(choice: _Choice, count: int | None) -> Step:
     entries = []
     for position in choice.logprobs.content if choice.logprobs else ():
         values = {each.token_id: each.logprob for each in position.top_logprobs}
-        top = sampling.likeliest(values, count or 0)
+        top = sampling.likeliest(values.items(), count or 0)
         entries.append(Logprob(position.logprob, position.rank, top))
     return Step(choice.token_ids or (), tuple(entries))

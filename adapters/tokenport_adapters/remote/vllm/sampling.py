@@ -1,8 +1,9 @@
 """vLLM's sampling parameters, as its OpenAI server and Triton's vLLM backend both take them."""
 
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from hashlib import sha256
+from operator import itemgetter
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -35,6 +36,7 @@ _SAME_NAMES = (
     *("temperature", "min_p", "top_k", "top_p"),
     *("repetition_penalty", "frequency_penalty", "presence_penalty"),
 )
+_VALUE = itemgetter(1)
 _PROBES = ("The capital of France is", "1, 2, 3, 4,", "def main(")
 
 
@@ -121,13 +123,14 @@ async def probe_mode(codec: Codec, ask: Callable[[Job], Awaitable[Alternatives]]
     return "processed" if (await ask(narrow))[-1][1] <= -9999 else "raw"
 
 
-def likeliest(values: dict[int, float], count: int) -> Alternatives:
+def likeliest(pairs: Iterable[tuple[int, float]], count: int) -> Alternatives:
     """vLLM lists the token itself first, whether or not it is among the likeliest."""
-    return sorted(values.items(), key=lambda pair: -pair[1])[:count]
+    # A tuple of these is one that the garbage collector soon stops looking at.
+    return tuple(sorted(pairs, key=_VALUE, reverse=True)[:count])
 
 
 def ranked_logprob(token: int, entries: dict[int, Ranked], count: int) -> Logprob:
     if token not in entries:
         raise EngineError("its logprobs are not those of the tokens that it was given")
-    values = {other: entry.logprob for other, entry in entries.items()}
-    return Logprob(values[token], entries[token].rank, likeliest(values, count))
+    pairs = [(other, entry.logprob) for other, entry in entries.items()]
+    return Logprob(entries[token].logprob, entries[token].rank, likeliest(pairs, count))

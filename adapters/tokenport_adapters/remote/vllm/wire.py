@@ -1,10 +1,14 @@
 """The replies of vLLM's OpenAI routes, and how they become steps."""
 
+from functools import lru_cache
+
 from msgspec import Struct
 
 from tokenport_adapters.errors import EngineError, EngineUnavailable
 from tokenport_adapters.protocol import Alternatives, Logprob, Step
 from tokenport_adapters.remote.vllm import sampling
+
+Rows = list[dict[int, sampling.Ranked] | None]
 
 
 class _Logprobs(Struct, gc=False):
@@ -16,7 +20,7 @@ class Choice(Struct, gc=False):
     token_ids: tuple[int, ...]
     logprobs: _Logprobs | None = None
     finish_reason: str | None = None
-    prompt_logprobs: list[dict[int, sampling.Ranked] | None] | None = None
+    prompt_logprobs: Rows | None = None
 
 
 class _PromptDetails(Struct, gc=False):
@@ -72,9 +76,7 @@ def to_step(choices: list[Choice], count: int | None, cached: int | None = None)
         ids += choice.token_ids
         if count is not None and choice.logprobs:
             rows = zip(choice.logprobs.token_logprobs, choice.logprobs.top_logprobs, strict=False)
-            entries += [
-                Logprob(value, 0, sampling.likeliest(_by_id(top), count)) for value, top in rows
-            ]
+            entries += [Logprob(value, 0, _likeliest(top, count)) for value, top in rows]
     return Step(tuple(ids), tuple(entries), cached=cached)
 
 
@@ -84,8 +86,13 @@ def first_alternatives(choice: Choice, count: int) -> Alternatives:
     return entries[0].top
 
 
-def _by_id(top: dict[str, float]) -> dict[int, float]:
+def _likeliest(top: dict[str, float], count: int) -> Alternatives:
+    return sampling.likeliest(zip(map(_id_of, top), top.values(), strict=True), count)
+
+
+@lru_cache(maxsize=2**14)
+def _id_of(name: str) -> int:
     try:
-        return {int(name.split("token_id:")[1]): value for name, value in top.items()}
+        return int(name.split("token_id:")[1])
     except (IndexError, ValueError):
         raise EngineError("it names alternatives by their text, and not by their ids") from None

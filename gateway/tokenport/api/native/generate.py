@@ -5,10 +5,11 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from tokenport.api.constraints import output_grammar
-from tokenport.api.exchange import Exchange, render_all
+from tokenport.api.exchange import Exchange
 from tokenport.api.native.reply import Aborted, Builder, Generated
 from tokenport.api.native.request import AbortRequest, GenerateRequest, Item
 from tokenport.api.pictures import read_pictures
+from tokenport.api.slices import later
 from tokenport.errors import ApiError
 from tokenport.generation.abort import Abort
 from tokenport.generation.catalog import Target, find_lora
@@ -38,7 +39,7 @@ async def generate_tokens(exchange: Exchange, request: GenerateRequest) -> None:
     with exchange.service.aborts.listed(exchange.record.key, _names(request, items, aborts)):
         plans = await _plans(exchange, target, request, items)
         plans = [replace(plan, aborts=own) for plan, own in zip(plans, aborts, strict=True)]
-        size = check_entries([job for plan in plans for job in plan.jobs], model.limits)
+        check_entries([job for plan in plans for job in plan.jobs], model.limits)
         jobs = [job for plan in plans for job in plan.demands]
         check_sequences(len(jobs), model.limits, "sampling_params.num_beams")
         session = request.session_params.id
@@ -57,8 +58,8 @@ async def generate_tokens(exchange: Exchange, request: GenerateRequest) -> None:
             return
         outputs = await in_order([_collected(model, plan, lease) for plan in plans])
         pairs = zip(builders, outputs, strict=True)
-        parts = (own[each.index].add(each, lease) for own, deltas in pairs for each in deltas)
-        results = await render_all(parts, size)
+        ends = [(own[delta.index], delta) for own, deltas in pairs for delta in deltas]
+        results = later(lambda end: end[0].add(end[1], lease), ends)
         await exchange.reply(results if is_list else results[0])
 
 

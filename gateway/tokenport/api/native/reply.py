@@ -1,16 +1,19 @@
 """What /generate returns. In a stream, each event holds all of a sequence's output so far."""
 
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType
 
-from tokenport.api.spelling import writable
+from tokenport.api.slices import later
+from tokenport.api.spelling import value_of, writable
 from tokenport.generation.output import Delta
 from tokenport.generation.prepare import Plan
 from tokenport.routing.lease import Lease
 from tokenport.text.vocabulary import Vocabulary
 from tokenport_adapters.protocol import Logprob
 
+T = TypeVar("T")
 Entry = tuple[float | None, int, str | None]
 """A logprob, the token's id, and its text."""
 
@@ -58,12 +61,10 @@ class Builder:
         self._spell = vocabulary.spell if with_text else lambda _: None
         self._meta = MetaInfo(rid, len(self._prompt))
         self.reply = Generated("", [], self._meta)
-        self._entries: list[Entry] = []
-        self._tops: list[list[Entry]] = []
         if self._wanted.logprobs is not None:
-            self._meta.input_token_logprobs, self._meta.output_token_logprobs = [], self._entries
+            self._meta.input_token_logprobs = []
         if self._wanted.logprobs:
-            self._meta.input_top_logprobs, self._meta.output_top_logprobs = [], self._tops
+            self._meta.input_top_logprobs = []
 
     def add(self, delta: Delta, lease: Lease) -> Generated:
         reply, meta = self.reply, self._meta
@@ -71,8 +72,12 @@ class Builder:
         reply.output_ids += delta.ids
         meta.completion_tokens += delta.count
         if self._wanted.logprobs is not None:
-            self._entries += map(self._entry, delta.ids, (each.value for each in delta.logprobs))
-            self._tops += map(self._alternatives, delta.logprobs)
+            so_far = meta.output_token_logprobs
+            meta.output_token_logprobs = self._grown(so_far, self._entry, delta.ids, delta.logprobs)
+        if self._wanted.logprobs:
+            meta.output_top_logprobs = self._grown(
+                meta.output_top_logprobs, self._top, delta.logprobs
+            )
         if delta.first and self._wanted.prompt_logprobs is not None:
             self._add_prompt(delta.prompt_scores)
         meta.weight_version = lease.demand.weight_version
@@ -84,20 +89,28 @@ class Builder:
 
     def _add_prompt(self, scores: list[Logprob]) -> None:
         """As in SGLang, the first token that is listed has no logprob."""
-        first, *scored = self._prompt[self._wanted.score_from - 1 :]
-        if len(scores) < len(scored):
+        ids, entries = self._prompt[self._wanted.score_from - 1 :], [None, *scores]
+        if len(entries) < len(ids):
             return
-        values = (each.value for each in scores)
-        opening: Entry = (None, first, self._spell(first))
-        self._meta.input_token_logprobs = [opening, *map(self._entry, scored, values)]
+        self._meta.input_token_logprobs = self._grown(UNSET, self._entry, ids, entries)
         if self._wanted.logprobs:
-            self._meta.input_top_logprobs = [None, *map(self._alternatives, scores)]
+            self._meta.input_top_logprobs = self._grown(
+                UNSET, lambda entry: self._top(entry) if entry else None, entries
+            )
 
-    def _entry(self, token: int, value: float) -> Entry:
-        return writable(value), token, self._spell(token)
+    def _grown(
+        self, so_far: list[T] | UnsetType, make: Callable[..., T], *columns: Sequence[Any]
+    ) -> list[T]:
+        """A stream writes its lists again in every event, so their items are worth keeping."""
+        if self._wanted.stream:
+            return [*(so_far or ()), *map(make, *columns)]
+        return later(make, *columns)
 
-    def _alternatives(self, entry: Logprob) -> list[Entry]:
-        return [self._entry(*pair) for pair in entry.top]
+    def _entry(self, token: int, entry: Logprob | None) -> Entry:
+        return value_of(entry), token, self._spell(token)
+
+    def _top(self, entry: Logprob) -> list[Entry]:
+        return [(writable(value), token, self._spell(token)) for token, value in entry.top]
 
     def _finish(self, delta: Delta) -> Finish:
         if delta.finish_reason == "abort":

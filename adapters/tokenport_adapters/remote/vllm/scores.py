@@ -1,0 +1,50 @@
+"""Reads a scoring reply's rows as they arrive: decoding it whole would stall every other stream."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from tokenport_adapters.errors import EngineError
+from tokenport_adapters.protocol import Logprob, Scoring, Step
+from tokenport_adapters.remote.vllm import sampling, wire
+
+# Neither can match within a string, where a quote has a backslash before it.
+_OPENING = re.compile(rb'"prompt_logprobs": ?\[')
+_ALL_BUT_THE_LAST_ROW = re.compile(rb'(.*\}), ?(?=\{"\d)', re.DOTALL)
+
+
+class ScoreReader:
+    """Cuts whole rows out of `prompt_logprobs`, which leaves the rest a valid reply."""
+
+    def __init__(
+        self, prompt: list[int], scoring: Scoring, decode: Callable[[bytes, Any], Any]
+    ) -> None:
+        self._prompt, self._scoring, self._decode = prompt, scoring, decode
+        self._rest = bytearray()
+        self._position = 0
+
+    def feed(self, chunk: bytes) -> tuple[Logprob, ...]:
+        self._rest += chunk
+        opening = _OPENING.search(self._rest)
+        if not (opening and (rows := _ALL_BUT_THE_LAST_ROW.match(self._rest, opening.end()))):
+            return ()
+        taken = b"[%b]" % rows[1]
+        del self._rest[rows.start() : rows.end()]
+        return self._scores(self._decode(taken, wire.Rows))
+
+    def finish(self) -> Step:
+        choice, count = (
+            self._decode(bytes(self._rest), wire.Completion).only_choice,
+            self._scoring.next,
+        )
+        scores = self._scores(choice.prompt_logprobs or [])
+        if self._scoring.start < len(self._prompt) != self._position:
+            raise EngineError("it did not score the whole prompt")
+        return Step(scores=scores, next=wire.first_alternatives(choice, count) if count else None)
+
+    def _scores(self, rows: wire.Rows) -> tuple[Logprob, ...]:
+        first, self._position = self._position, self._position + len(rows)
+        start = max(first, self._scoring.start)
+        pairs = zip(self._prompt[start : self._position], rows[start - first :], strict=False)
+        top = self._scoring.top
+        return tuple(sampling.ranked_logprob(token, row or {}, top) for token, row in pairs)
