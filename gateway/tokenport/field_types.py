@@ -13,6 +13,11 @@ Ignored = Annotated[Any, Field(description="Accepted, and without effect on the 
 Unavailable = Annotated[Any, Field(description="Refused, unless its value asks for nothing.")]
 
 
+def empty(kind: type) -> Any:
+    """As a default. pydantic would deep-copy a plain `[]` or `{}` for every request."""
+    return Field(default_factory=kind, json_schema_extra={"default": kind()})
+
+
 def _check_version(version: str | int) -> str | int:
     if not re.fullmatch("[!-~]{1,128}", str(version)):
         raise ValueError("should be a number, or 1 to 128 printable ASCII characters with no space")

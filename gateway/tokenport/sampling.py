@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from tokenport.field_types import Count, Phrase, Priority, TokenIds
+from tokenport.field_types import Count, Phrase, Priority, TokenIds, empty
 from tokenport.transformers_fields import TransformersFields
 from tokenport.validation import Fields, refusal
 from tokenport_adapters.protocol import LogprobsMode
@@ -20,9 +20,9 @@ class SamplingFields(TransformersFields):
     min_tokens: Count = 0
     """No end token is sampled, and no stop string counts, until there are this many tokens."""
     allowed_token_ids: Annotated[TokenIds, Field(min_length=1)] | None = None
-    bad_words: Annotated[list[Phrase], Field(max_length=1024, fail_fast=True)] = Field(default=[])
+    bad_words: Annotated[list[Phrase], Field(max_length=1024, fail_fast=True)] = empty(list)
     """Words whose tokens may not be sampled in a row, with or without a leading space."""
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field(default={})
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = empty(dict)
     repetition_penalty: float = Field(1.0, ge=1e-3, le=1e3)
     """Over prompt and output."""
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
@@ -40,7 +40,7 @@ class SamplingFields(TransformersFields):
     eta_cutoff: float = Field(0.0, ge=0, lt=1)
     seed: int | None = Field(None, ge=-(2**63), le=2**64 - 1)
     stop: _Stops | None = None
-    stop_token_ids: Annotated[TokenIds, Field(max_length=1024)] = Field(default=[])
+    stop_token_ids: Annotated[TokenIds, Field(max_length=1024)] = empty(list)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True

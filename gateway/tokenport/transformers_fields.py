@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, Strict, model_validator
 
-from tokenport.field_types import Count, Ignored, Phrase, TokenIds, Unavailable
+from tokenport.field_types import Count, Ignored, Phrase, TokenIds, Unavailable, empty
 from tokenport.validation import Fields, refusal
 
 _SomeIds = Annotated[TokenIds, Field(min_length=1, max_length=1024)]
@@ -40,7 +40,7 @@ Strategy = Literal[
 
 class ChosenProcessor(Fields):
     name: str
-    args: dict[str, Any] = Field(default={})
+    args: dict[str, Any] = empty(dict)
 
 
 class TransformersFields(Fields):
@@ -57,10 +57,10 @@ class TransformersFields(Fields):
     early_stopping: bool | Literal["never"] = False
     num_beam_groups: int = Field(1, ge=1, le=2**31 - 1)
     diversity_penalty: float = Field(0.0, ge=0, le=1e9)
-    force_words: Annotated[list[Phrase | Annotated[list[Phrase], _AnyOf]], _Few] = Field(default=[])
+    force_words: Annotated[list[Phrase | Annotated[list[Phrase], _AnyOf]], _Few] = empty(list)
     """Each must be in the output. Of an inner list, one must."""
-    force_words_ids: Annotated[list[_SomeIds | Annotated[list[_SomeIds], _AnyOf]], _Few] = Field(
-        default=[]
+    force_words_ids: Annotated[list[_SomeIds | Annotated[list[_SomeIds], _AnyOf]], _Few] = empty(
+        list
     )
     penalty_alpha: float = Field(0.0, ge=0, le=1)
     """Above 0, with top_k: contrastive search."""
@@ -73,16 +73,16 @@ class TransformersFields(Fields):
     encoder_no_repeat_ngram_size: Count = 0
     encoder_repetition_penalty: float = Field(1.0, ge=1e-3, le=1e3)
     """Above 1, favours the prompt's tokens."""
-    bad_words_ids: Annotated[list[_SomeIds], _Many] = Field(default=[])
-    sequence_bias: Annotated[list[Annotated[tuple[_SomeIds, _Bias], _FromList]], _Many] = Field(
-        default=[]
+    bad_words_ids: Annotated[list[_SomeIds], _Many] = empty(list)
+    sequence_bias: Annotated[list[Annotated[tuple[_SomeIds, _Bias], _FromList]], _Many] = empty(
+        list
     )
-    suppress_tokens: TokenIds = Field(default=[])
-    begin_suppress_tokens: TokenIds = Field(default=[])
+    suppress_tokens: TokenIds = empty(list)
+    begin_suppress_tokens: TokenIds = empty(list)
     forced_bos_token_id: Count | None = None
     forced_eos_token_id: Count | _SomeIds | None = None
-    forced_decoder_ids: Annotated[list[Annotated[tuple[Count, Count], _FromList]], _Many] = Field(
-        default=[]
+    forced_decoder_ids: Annotated[list[Annotated[tuple[Count, Count], _FromList]], _Many] = empty(
+        list
     )
     exponential_decay_length_penalty: (
         Annotated[tuple[Count, Annotated[float, Field(gt=0)]], _FromList] | None
@@ -93,7 +93,7 @@ class TransformersFields(Fields):
     guidance_scale: float = Field(1.0, ge=-100, le=100)
     negative_prompt: str | None = None
     negative_prompt_ids: Annotated[TokenIds, Field(min_length=1)] | None = None
-    logits_processors: Annotated[list[str | ChosenProcessor], _Few] = Field(default=[])
+    logits_processors: Annotated[list[str | ChosenProcessor], _Few] = empty(list)
     """By their names in the model's config."""
 
     use_cache: Ignored = None

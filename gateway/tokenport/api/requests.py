@@ -7,7 +7,15 @@ from pydantic import Field, PositiveInt, model_validator
 from tokenport.api.messages import Messages
 from tokenport.api.structured import StructureFields
 from tokenport.api.tools import ToolFields
-from tokenport.field_types import Count, Ignored, Priority, TokenIds, Unavailable, WeightVersion
+from tokenport.field_types import (
+    Count,
+    Ignored,
+    Priority,
+    TokenIds,
+    Unavailable,
+    WeightVersion,
+    empty,
+)
 from tokenport.generation.dialogue import Ending
 from tokenport.generation.prepare import Wanted
 from tokenport.sampling import GenerationFields, SchedulingFields
@@ -101,7 +109,7 @@ class CompletionRequest(GenerationRequest):
 
 
 class TemplateFields(Fields):
-    chat_template_kwargs: dict[str, Any] = Field(default={})
+    chat_template_kwargs: dict[str, Any] = empty(dict)
     """Further variables for the chat template."""
     add_generation_prompt: bool | None = None
     """Default: true, unless continue_final_message is."""
@@ -187,7 +195,7 @@ class LogprobsRequest(PromptOrMessages, EngineRequest, SchedulingFields):
     """Divides the logits first. 0 means the same as 1."""
     next: int = Field(0, ge=-1, le=2**31 - 1)
     """How many of the likeliest next tokens to return; -1 is the whole vocabulary."""
-    chat_template_kwargs: dict[str, Any] = Field(default={})
+    chat_template_kwargs: dict[str, Any] = empty(dict)
     return_tokens_as_token_ids: bool = False
     user: Ignored = None
     metadata: Ignored = None

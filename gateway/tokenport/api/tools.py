@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PrivateAttr, ValidatorFunctionWrapHandler, model_validator
 
 from tokenport.errors import shorten
+from tokenport.field_types import empty
 from tokenport.validation import Fields, refusal, suggestion
 
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
@@ -66,7 +67,7 @@ class SomeTools(Fields):
 
 
 class ToolFields(Fields):
-    tools: Annotated[list[Tool], Field(max_length=512, fail_fast=True)] = Field(default=[])
+    tools: Annotated[list[Tool], Field(max_length=512, fail_fast=True)] = empty(list)
     tool_choice: Literal["auto", "none", "required"] | NamedChoice | SomeTools = "auto"
     parallel_tool_calls: bool = True
 

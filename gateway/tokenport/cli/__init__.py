@@ -1,11 +1,17 @@
 """The `tokenport` command."""
 
+import gc
+
 
 def main() -> None:
     try:
         # Imported here, so that Ctrl-C in the first moments prints no traceback either.
+        gc.disable()
         from tokenport.cli.commands import app
 
+        # Modules live to the end, and a pass over them would stall every stream.
+        gc.freeze()
+        gc.enable()
         app(prog_name="tokenport")
     except KeyboardInterrupt:
         raise SystemExit(130) from None

@@ -104,6 +104,8 @@ def _run(config: Config, file: Path | None, host: str, port: int) -> None:
 
 
 def _set_up_logs() -> None:
+    # No line shows these, and finding them costs more than writing it.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     for package in ("tokenport", "tokenport_adapters"):
         logging.getLogger(package).setLevel(logging.INFO)

@@ -1,5 +1,9 @@
 """A model's replicas, and what its requests share: the queue, and its bound."""
 
+from functools import cached_property
+
+from prometheus_client import Gauge
+
 from tokenport.config import Limits
 from tokenport.errors import ApiError
 from tokenport.metrics import Metrics
@@ -25,6 +29,10 @@ class Pool:
         """Open requests that have named the model, admitted or not."""
         self._metrics = metrics
 
+    @cached_property
+    def _waiting_gauge(self) -> Gauge:
+        return self._metrics.waiting.labels(self.model)
+
     @property
     def replicas(self) -> list[Replica]:
         return [replica for member in self.members for replica in member.replicas]
@@ -45,7 +53,7 @@ class Pool:
 
     def count_waiting(self, change: int) -> None:
         self.waiting += change
-        self._metrics.waiting.labels(self.model).inc(change)
+        self._waiting_gauge.inc(change)
 
     def check_room(self, sequences: int, priority: int) -> None:
         limit, source = self.limits.max_queued_sequences, "limits.max_queued_sequences"

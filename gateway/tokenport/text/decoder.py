@@ -1,30 +1,30 @@
 """Turns tokens into text, one at a time."""
 
-import codecs
+from codecs import utf_8_decode
 from collections.abc import Sequence
 
 from tokenport.text.vocabulary import Vocabulary, is_continuation_byte
-
-_Utf8 = codecs.getincrementaldecoder("utf-8")
 
 
 class TextDecoder:
     """Gives out whole characters only. Bytes that can never form one become U+FFFD."""
 
     def __init__(self, vocabulary: Vocabulary, after: Sequence[int] = (), offset: int = 0) -> None:
-        self._utf8 = _Utf8("replace")
-        self._length = offset
         # The ids before may end inside a character, which has at most three bytes left over.
-        self._utf8.decode(b"".join(map(vocabulary.piece, after[-3:])))
+        tail = b"".join(map(vocabulary.piece, after[-3:]))
+        self._unfinished = tail[utf_8_decode(tail, "replace")[1] :]
+        self._length = offset
 
     def feed(self, piece: bytes) -> tuple[str, int]:
         """The text that a token's bytes complete, and the token's offset in the whole text."""
-        broken = self.flush() if piece and not is_continuation_byte(piece[0]) else ""
-        offset, text = self._length, self._utf8.decode(piece)
+        breaks = self._unfinished and piece and not is_continuation_byte(piece[0])
+        broken = self.flush() if breaks else ""
+        text, used = utf_8_decode(data := self._unfinished + piece, "replace")
+        offset, self._unfinished = self._length, data[used:]
         self._length += len(text)
         return broken + text, offset
 
     def flush(self) -> str:
-        text = self._utf8.decode(b"", final=True)
+        text, self._unfinished = self._unfinished.decode(errors="replace"), b""
         self._length += len(text)
         return text
