@@ -9,6 +9,7 @@ from tests.support.drive import Driver
 from tests.support.parts import SMOL, hub_model, require
 from tests.support.reference import Reference, assert_close
 from tokenport_adapters.errors import LoadError
+from tokenport_adapters.local.transformers import linear
 from tokenport_adapters.local.transformers import load as loading
 from tokenport_adapters.protocol import Job, Scoring
 from tokenport_adapters.registry import ReplicaSpec
@@ -40,6 +41,14 @@ def test_a_cpu_defaults_to_float32_and_auto_means_the_checkpoints_type(load):
     assert load(hub_model(SMOL), device="cpu")[0].info.precision == "float32"
     runner, module = load(hub_model(SMOL), dtype="auto")
     assert (runner.info.precision, module.dtype) == ("bfloat16", torch.bfloat16)
+
+
+@pytest.mark.parametrize("is_amd", [True, False])
+def test_linear_layers_score_alike_on_either_library(load, tiny_model, monkeypatch, is_amd):
+    monkeypatch.setattr(linear, "_is_amd", lambda: is_amd)
+    runner, module = load(device="cpu")
+    assert ("forward" in vars(module.lm_head)) == (is_amd and torch.backends.mkldnn.is_available())
+    check_scores(runner, tiny_model("llama"))
 
 
 @pytest.mark.parametrize("name", ["eager", "sdpa"])

@@ -23,6 +23,7 @@ from tokenport_adapters.local.runner import Capacity, Encoder, Feed, Runner
 from tokenport_adapters.local.transformers.adapter import TransformersOptions
 from tokenport_adapters.local.transformers.batched import BatchedRunner
 from tokenport_adapters.local.transformers.encoder import TransformersEncoder
+from tokenport_adapters.local.transformers.linear import prefer_onednn
 from tokenport_adapters.local.transformers.model import Model
 from tokenport_adapters.local.transformers.seq2seq import Seq2SeqRunner
 from tokenport_adapters.local.transformers.solo import SoloRunner
@@ -46,6 +47,8 @@ def load(spec: ReplicaSpec) -> Runner | Encoder:
         # Or device_map would plan around the memory that the old weights had.
         torch.accelerator.empty_cache()
     module = _load_weights(spec, options, origin)
+    if not options.compile:
+        prefer_onednn(module)
     if spec.task == "embed":
         return _encoder(module, spec, options)
     if module.config.is_encoder_decoder:
