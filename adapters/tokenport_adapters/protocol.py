@@ -151,8 +151,9 @@ class Job(Struct, frozen=True, omit_defaults=True):
         """As usage counts them, without a decoder's start token."""
         return len(self.prompt) + max(len(self.encoder) - 1, 0)
 
-    def ends_at(self, token: int) -> bool:
-        return token in self.stop_token_ids or (token in self.eos_ids and not self.ignore_eos)
+    @property
+    def end_ids(self) -> frozenset[int]:
+        return frozenset(self.stop_token_ids).union(() if self.ignore_eos else self.eos_ids)
 
 
 class Logprob(Struct, frozen=True, array_like=True, gc=False):

@@ -24,7 +24,7 @@ class Metrics:
         self._by_replica: list[Counter | Gauge | Histogram] = []
         self._holders: Tally[tuple[str, str]] = Tally()
 
-        self.requests = self._counter(
+        self._requests = self._counter(
             "requests", "Requests that have ended.", (*_REPLICA, "route", "status")
         )
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens, as usage counts them.")
@@ -37,7 +37,7 @@ class Metrics:
         self.affinity_hits = self._counter(
             "prefix_affinity_hits", "Requests sent to a replica that had seen their prefix."
         )
-        self.duration = self._histogram(
+        self._duration = self._histogram(
             "request_duration", "From a request's arrival to its end.", ("model", "route")
         )
         self.first_token = self._histogram(
@@ -51,6 +51,8 @@ class Metrics:
         self.queue_wait = self._histogram("queue_wait", "From admission until an engine starts.")
         self.running = self._gauge("sequences_running", "Sequences that an engine works on.")
         self.waiting = self._gauge("sequences_waiting", "Sequences in the queue.", ("model",))
+        self.waiting_by_model: Tally[str] = Tally()
+        """It changes six times a sequence, so the gauge is set from it only for a scrape."""
         self.replica_up = self._gauge("replica_up", "1 while the replica takes new requests.")
         self.model_up = self._gauge("model_up", "1 while some replica of it is up.", ("model",))
         self.config_applied = self._gauge(
@@ -60,6 +62,16 @@ class Metrics:
         self.shared_limits_down = self._gauge(
             "shared_limits_down", "1 while Redis or Valkey is configured and does not answer.", ()
         )
+        self._request_series: dict[tuple[str, str, str, int], tuple[Counter, Histogram]] = {}
+
+    def count_request(self, labels: tuple[str, str, str, int], seconds: float) -> None:
+        """The labels are its model, replica, route and status."""
+        if not (series := self._request_series.get(labels)):
+            model, _, route, _ = labels
+            series = self._requests.labels(*labels), self._duration.labels(model, route)
+            self._request_series[labels] = series
+        series[0].inc()
+        series[1].observe(seconds)
 
     def hold(self, model: str, replica: str) -> "ReplicaMeters":
         self._holders[model, replica] += 1
@@ -70,6 +82,7 @@ class Metrics:
         self._holders[model, replica] -= 1
         if not self._holders[model, replica]:
             del self._holders[model, replica]
+            self._request_series.clear()
             for metric in self._by_replica:
                 metric.remove_by_labels({"model": model, "replica": replica})
 

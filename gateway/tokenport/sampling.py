@@ -12,6 +12,12 @@ from tokenport_adapters.protocol import LogprobsMode
 
 _Stops = Phrase | Annotated[list[Phrase], Field(max_length=64, fail_fast=True)]
 _TOKEN_KEY = re.compile("[0-9]{1,10}")
+_ALIASES = {
+    "max_completion_tokens": "max_tokens",
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "stop_strings": "stop",
+}
 
 
 class SamplingFields(TransformersFields):
@@ -59,10 +65,8 @@ class SamplingFields(TransformersFields):
 
     @model_validator(mode="after")
     def _apply_aliases_and_check(self) -> Self:
-        self._alias("max_completion_tokens", "max_tokens")
-        self._alias("max_new_tokens", "max_tokens")
-        self._alias("stop_strings", "stop")
-        self._alias("min_new_tokens", "min_tokens")
+        for alias in sorted(self.model_fields_set & _ALIASES.keys()):
+            self._alias(alias, _ALIASES[alias])
         if not all(map(_TOKEN_KEY.fullmatch, self.logit_bias)):
             raise refusal("logit_bias", "should have token ids as its keys")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:

@@ -1,4 +1,4 @@
-"""The HTTP server: how it stops, and how it drops a client that no longer reads."""
+"""The HTTP server: how it stops, and what it does about clients that leave or no longer read."""
 
 import asyncio
 import logging
@@ -11,6 +11,7 @@ from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tokenport.api.service import Service
 
@@ -22,10 +23,29 @@ _LAST_WORDS_SECONDS = 1.0
 _TICKS_A_SECOND = 10
 
 
+class _ClientConnection(HttpToolsProtocol):
+    """Gives its requests a future, `closed`, in their state. ASGI's own way takes a task each."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.app_state = {"closed": self.loop.create_future()}
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self.app_state["closed"].set_result(None)
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        # A large body pauses reading, and only reading shows that the client has left.
+        if not self.pipeline:
+            self.flow.resume_reading()
+
+
 class Server(uvicorn.Server):
     def __init__(self, app: ASGIApp, service: Service) -> None:
         settings = uvicorn.Config(
             app,
+            http=_ClientConnection,
             lifespan="off",
             ws="none",
             log_config=None,

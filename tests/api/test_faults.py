@@ -57,6 +57,7 @@ def test_time_in_the_queue_does_not_count_against_a_deadline():
     ("path", "fields"),
     [
         (COMPLETIONS, {"prompt": "a"}),
+        (COMPLETIONS, {"prompt": "a", "user": "a large body " * 8000}),
         (COMPLETIONS, {"prompt": ["a", "b"], "stream": True}),
         (CHAT, {"messages": user("a"), "stream": True}),
         (LOGPROBS, {"prompt": ["a b", "c d"]}),

@@ -12,7 +12,8 @@ from tests.support.http import COMPLETIONS
 from tests.support.parts import SMOL
 from tests.support.servers import vllm_server
 
-STREAMS, PROMPT_TOKENS, TOKENS, ROUNDS = 16, 32, 48, 7
+# One round can differ from the next by a tenth, which is more than the gateway costs.
+STREAMS, PROMPT_TOKENS, TOKENS, ROUNDS = 16, 32, 48, 21
 _seeds = count()
 
 

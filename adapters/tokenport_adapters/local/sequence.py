@@ -122,6 +122,6 @@ class Sequence:
         return tuple(entries)
 
     def _finish(self, token: int) -> FinishReason | None:
-        if self.job.ends_at(token):
+        if token in self.job.end_ids:
             return "stop"
         return "length" if len(self.output) >= self.job.max_tokens else None

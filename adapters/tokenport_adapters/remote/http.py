@@ -1,27 +1,29 @@
-"""HTTP to an engine, and the one place where its failures become errors that a client may see."""
+"""HTTP to an engine, and how its refusals become errors that a client may see.
+
+It stands on httptools' parser alone: aiohttp's client was a sixth of what a request cost.
+"""
 
 import logging
-import ssl
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from time import monotonic
-from typing import Any, TypeVar
-from urllib.parse import urlsplit
+from collections.abc import AsyncGenerator, Callable
+from functools import cache
+from typing import TypeVar
+from urllib.parse import quote
 
-import aiohttp
 import msgspec
+from yarl import URL
 
 from tokenport_adapters.errors import EngineError, EngineUnavailable, JobNotStarted, LoadError
 from tokenport_adapters.protocol import trace_headers
-from tokenport_adapters.registry import ReplicaSpec, Tls
-from tokenport_adapters.remote.pacing import PACER, leave_unread
+from tokenport_adapters.registry import ReplicaSpec
+from tokenport_adapters.remote.connection import Connection
+from tokenport_adapters.remote.dialer import Dialer
+from tokenport_adapters.remote.pacing import PACER
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _encode = msgspec.json.Encoder().encode
-# How long a reply may take is the gateway's to say, with its deadlines.
-_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10)
+_MOST_WORDS_BYTES = 1000
 
 
 class StatusError(EngineError):
@@ -36,43 +38,41 @@ class StatusError(EngineError):
 
 
 class HttpClient:
+    """How long a reply may take is the gateway's to say, with its deadlines."""
+
     def __init__(self, spec: ReplicaSpec) -> None:
-        assert spec.url
-        self._name, self._key = spec.name, spec.api_key
-        self._base = spec.target.geturl().rstrip("/").removesuffix("/v1")
-        self._tls = _tls_context(spec.tls) if spec.url.startswith("https") else True
-        self._headers = {"content-type": "application/json"}
-        self._tls_name: str | None = None
-        if spec.address:
-            named = urlsplit(spec.url)
-            self._headers["host"] = named.netloc
-            self._tls_name = named.hostname if named.scheme == "https" else None
+        self._name, self._key, self._dialer = spec.name, spec.api_key, Dialer(spec)
+        url = URL(spec.url or "")
+        self._base = url.raw_path.rstrip("/").removesuffix("/v1")
+        self._headers = (
+            f"host: {url.host_port_subcomponent}\r\nuser-agent: tokenport\r\n"
+            "accept-encoding: identity\r\ncontent-type: application/json\r\n"
+        )
         if spec.api_key:
-            self._headers["authorization"] = f"Bearer {spec.api_key}"
+            self._headers += f"authorization: Bearer {spec.api_key}\r\n"
         self._last_logged = ("", "")
-        self._session: aiohttp.ClientSession | None = None
 
     async def close(self) -> None:
-        if self._session:
-            await self._session.close()
+        self._dialer.close()
 
     async def call(self, path: str, kind: type[T], body: object = None) -> T:
         """A GET, or with a body a POST, whose reply must have that shape."""
-        async with self.open(path, body) as response:
-            return self.decode(await response.read(), kind)
+        return self.decode(await self.fetch(path, body), kind)
+
+    async def fetch(self, path: str, body: object = None, may_lack: bool = False) -> bytes:
+        with await self.open(path, body, may_lack) as reply:
+            return await reply.read()
 
     async def post(self, path: str, body: object) -> None:
         """An operator's request, whose failure is a `LoadError` with the server's own words."""
         try:
-            async with self.open(path, body) as response:
-                await response.read()
+            await self.fetch(path, body)
         except StatusError as error:
             raise LoadError(f"it answered {path} with {error.status}: {error.words}") from error
 
     async def get_if_offered(self, path: str, kind: type[T]) -> T | None:
         try:
-            async with self.open(path, None, may_lack=True) as response:
-                return self.decode(await response.read(), kind)
+            return self.decode(await self.fetch(path, may_lack=True), kind)
         except StatusError as error:
             if error.status < 500:
                 return None
@@ -85,20 +85,19 @@ class HttpClient:
 
         `max_delay` says, after each batch, for how long the next may be held under load.
         """
-        async with self.open(path, body) as response:
-            if response.content_type != "text/event-stream":
-                raise self.malformed(await response.read())
-            read, pending = response.content.readany, []
-            while chunk := await read():
+        with await self.open(path, body) as reply:
+            if reply.content_type != b"text/event-stream":
+                raise self.malformed(await reply.read())
+            pending = []
+            while chunk := await reply.read_some():
                 pending.append(chunk)
                 if b"\n" not in chunk:
                     continue
                 *lines, pending[0] = b"".join(pending).split(b"\n")
                 del pending[1:]
-                yield (events := [line[5:].strip() for line in lines if line[:5] == b"data:"])
-                pause = PACER.pause_after(len(events), max_delay(), monotonic())
-                if pause and events and response.connection and response.connection.transport:
-                    await leave_unread(response.connection.transport, pause)
+                if events := [line[5:].strip() for line in lines if line[:5] == b"data:"]:
+                    yield events
+                    PACER.hold(reply, len(events), max_delay())
 
     def decode(self, data: bytes, kind: type[T]) -> T:
         try:
@@ -112,53 +111,32 @@ class HttpClient:
             return EngineError("it reported an error; the gateway's log has its words")
         return EngineError("its reply is malformed, or holds NaN; the gateway's log shows it")
 
-    @asynccontextmanager
-    async def open(
-        self, path: str, body: object, may_lack: bool = False
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Leaving this before the reply's end closes the connection, which cancels the work."""
-        try:
-            async with await self._send(path, body) as response:
-                if response.status != 200:
-                    data = await response.content.read(1000)
-                    if not may_lack:
-                        self._log(f"status {response.status} from {path}", data)
-                    if response.status in (429, 502, 503, 504):
-                        kind = JobNotStarted if response.status == 429 else EngineUnavailable
-                        raise kind(f"it is not ready (status {response.status})")
-                    raise StatusError(response.status, self._words(data))
-                yield response
-        except aiohttp.ClientSSLError as error:
-            raise JobNotStarted("the TLS handshake with it failed") from error
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            raise JobNotStarted("it cannot be reached") from error
-        except (aiohttp.ClientError, OSError) as error:
-            raise EngineUnavailable("its connection broke, or it does not speak HTTP") from error
+    async def open(self, path: str, body: object, may_lack: bool = False) -> Connection:
+        """A reply with the status 200, to be read in a `with` block."""
+        reply = await self._dialer.ask(self._request(path, body))
+        if (status := reply.status) == 200:
+            return reply
+        with reply:
+            data = await reply.read_some()
+        if not may_lack:
+            self._log(f"status {status} from {path}", data)
+        if status in (429, 502, 503, 504):
+            kind = JobNotStarted if status == 429 else EngineUnavailable
+            raise kind(f"it is not ready (status {status})")
+        raise StatusError(status, self._words(data))
 
-    async def _send(self, path: str, body: object) -> aiohttp.ClientResponse:
-        if self._session is None:
-            # Without limit=0, aiohttp would hold back all but 100 requests.
-            connector = aiohttp.TCPConnector(limit=0, ssl=self._tls)
-            self._session = aiohttp.ClientSession(
-                connector=connector, headers=self._headers, timeout=_TIMEOUT
-            )
-        method, data = ("GET", None) if body is None else ("POST", _encode(body))
-        request: dict[str, Any] = {"data": data, "allow_redirects": False}
-        request |= {"headers": trace_headers.get(), "server_hostname": self._tls_name}
-        try:
-            return await self._session.request(method, self._base + path, **request)
-        except aiohttp.ClientConnectorError:
-            raise
-        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError) as error:
-            # A server may close an idle connection just as it is used again.
-            try:
-                return await self._session.request(method, self._base + path, **request)
-            except aiohttp.ClientConnectorError:
-                # It had the request when it went away.
-                raise error from None
+    def _request(self, path: str, body: object) -> bytes:
+        head = f"{_target(self._base + path)} HTTP/1.1\r\n{self._headers}"
+        for name, value in trace_headers.get():
+            head += f"{name}: {value}\r\n"
+        if body is None:
+            return f"GET {head}\r\n".encode()
+        data = _encode(body)
+        return f"POST {head}content-length: {len(data)}\r\n\r\n".encode() + data
 
     def _words(self, data: bytes) -> str:
-        return data[:1000].decode(errors="replace").replace(self._key or "\0", "***")
+        words = data[:_MOST_WORDS_BYTES].decode(errors="replace")
+        return words.replace(self._key or "\0", "***")
 
     def _log(self, what: str, data: bytes) -> None:
         words = self._words(data)
@@ -168,11 +146,6 @@ class HttpClient:
             log.warning("%s: %s: %r", self._name, what, words)
 
 
-def _tls_context(tls: Tls) -> ssl.SSLContext:
-    try:
-        context = ssl.create_default_context(cafile=tls.ca)
-        if tls.cert:
-            context.load_cert_chain(tls.cert, tls.key)
-    except OSError as error:
-        raise LoadError(f"the files under tls cannot be used: {error}") from error
-    return context
+@cache
+def _target(path: str) -> str:
+    return quote(path, safe="/%?=&+:@")

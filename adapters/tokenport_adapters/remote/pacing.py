@@ -4,16 +4,31 @@ System calls and wake-ups are most of what a token costs the gateway.
 """
 
 import asyncio
+from time import monotonic
 
-# About a sixth of a core, if each were read and written alone.
-_BUSY_EVENTS_A_SECOND = 2000
-_WINDOW_SECONDS = 0.1
+from tokenport_adapters.remote.connection import Connection
+
+# About a tenth of a core, if each were read and written alone.
+_BUSY_EVENTS_A_SECOND = 1000
+_WINDOW_SECONDS = 0.25
 
 
 class Pacer:
     def __init__(self) -> None:
         self._since, self._count, self._was_busy = 0.0, 0, False
-        self._next_read = 0.0
+        self._next_read = self._held_until = 0.0
+        self._held: list[Connection] = []
+
+    def hold(self, reply: Connection, events: int, most: float) -> None:
+        """For a stream that has just been read. Under load, leaves it unread for a moment."""
+        pause = self.pause_after(events, most, monotonic())
+        if not pause or reply.is_whole:
+            return
+        if not self._held or self._held_until != self._next_read:
+            self._held, self._held_until = [], self._next_read
+            asyncio.get_running_loop().call_later(pause, _resume, self._held)
+        self._held.append(reply)
+        reply.pause()
 
     def pause_after(self, events: int, most: float, now: float) -> float:
         """For how long to leave a stream unread. All pauses end together, in one wake-up."""
@@ -33,10 +48,6 @@ PACER = Pacer()
 """One for all replicas, since they share the process's one core."""
 
 
-async def leave_unread(transport: asyncio.Transport, seconds: float) -> None:
-    transport.pause_reading()
-    try:
-        await asyncio.sleep(seconds)
-    finally:
-        if not transport.is_closing():
-            transport.resume_reading()
+def _resume(held: list[Connection]) -> None:
+    while held:
+        held.pop().resume()

@@ -12,7 +12,7 @@ _HIGHEST_LOGPROB = 1e-3
 class Progress:
     def __init__(self, job: Job, vocab_size: int) -> None:
         self._job, self._vocab_size = job, vocab_size
-        self._output = list(job.output)
+        self._output, self._ends = list(job.output), job.end_ids
         self._asked_at: int | None = None
         self._scores_due = len(job.prompt) - job.scoring.start if job.scoring else 0
         self._next_due = job.scoring.next if job.scoring else 0
@@ -50,7 +50,7 @@ class Progress:
             if not 0 <= token < self._vocab_size:
                 raise EngineError(f"it sent token id {token}, which is not in the vocabulary")
             self._output.append(token)
-            ends = job.ends_at(token)
+            ends = token in self._ends
             if ends or len(self._output) >= job.max_tokens:
                 finish: FinishReason = "stop" if ends else "length"
                 ids, logprobs = step.ids[:count], step.logprobs[:count]

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-import secrets
+import os
 
 from tokenport.access.ledger import Balance, Charge
 from tokenport.access.limiter import Limiter
@@ -14,7 +14,7 @@ class Allowance:
     def __init__(self, limiter: Limiter, key: KeyConfig) -> None:
         self._limiter, self._key = limiter, key
         self._balance: Balance | None = None
-        self._ticket = secrets.token_hex(8) if key.max_concurrency else ""
+        self._ticket = os.urandom(8).hex() if key.max_concurrency else ""
         self._entered, self._charged = False, 0
 
     async def enter(self) -> None:

@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Literal
 
+from msgspec import Struct
+
 from tokenport.config import KeyConfig
 
 Limit = Literal["requests_per_minute", "tokens_per_minute", "max_concurrency"]
 
 
-@dataclass(frozen=True, slots=True)
-class Charge:
+class Charge(Struct, frozen=True):
     """Applied whole or not at all."""
 
     requests: int = 0
@@ -22,8 +23,7 @@ class Charge:
     """For work already done, which may leave the key in debt."""
 
 
-@dataclass(frozen=True, slots=True)
-class Balance:
+class Balance(Struct, frozen=True):
     requests: float
     tokens: float
     exceeded: Limit | None = None

@@ -1,7 +1,8 @@
 """Charges a key in the shared ledger if there is one, and else in this process's own."""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from tokenport.access.ledger import Balance, Charge, MemoryLedger
 from tokenport.config import KeyConfig, SharedLimitsConfig

@@ -29,7 +29,7 @@ async def resume(exchange: Exchange) -> None:
 
 
 def _set_draining(exchange: Exchange, draining: bool) -> replies.ReplicaCard:
-    path = exchange.request.path_params
+    path = exchange.path_params
     model = exchange.find(path["name"]).model
     replicas = {replica.name: replica for replica in model.pool.replicas}
     if (replica := replicas.get(path["replica"])) is None:

@@ -2,11 +2,13 @@
 
 import codecs
 import re
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import msgspec
 from pydantic import ValidationError
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive
 
 from tokenport.config import Config
 from tokenport.errors import ApiError, over_limit
@@ -21,16 +23,16 @@ _decode = msgspec.json.Decoder(float_hook=float).decode
 _ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 
-async def read_body(request: Request, limit: int) -> bytes:
-    if request.headers.get("content-encoding", "identity").lower() != "identity":
+async def read_body(receive: Receive, headers: Mapping[str, str], limit: int) -> bytes:
+    if headers.get("content-encoding", "identity").lower() != "identity":
         raise ApiError("Send the body without a Content-Encoding.", code="invalid_json", status=415)
-    declared = int(request.headers.get("content-length", 0))
-    body = bytearray()
-    if declared <= limit:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                break
+    declared = int(headers.get("content-length", 0))
+    body, has_more = bytearray(), declared <= limit
+    while has_more and len(body) <= limit:
+        if (message := await receive())["type"] == "http.disconnect":
+            raise ClientDisconnect
+        body += message.get("body", b"")
+        has_more = message.get("more_body", False)
     if (size := max(declared, len(body))) > limit:
         error = over_limit(f"The body has {size} bytes or more", "max_body_bytes", limit)
         error.status = 413

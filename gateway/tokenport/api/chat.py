@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
+
+from msgspec.structs import replace
 
 from tokenport.api import replies
 from tokenport.api.constraints import output_grammar, reply_shape
@@ -31,7 +32,9 @@ async def chat(exchange: Exchange, request: ChatRequest) -> None:
     """Write the next message of a conversation."""
     target = exchange.hold(request.model)
     images, config = image_urls(request.messages), exchange.service.config
-    (pictures,) = await read_pictures(target.model, [(images, request)], config, "messages")
+    pictures: list[Picture] = []
+    if images:
+        (pictures,) = await read_pictures(target.model, [(images, request)], config, "messages")
     work = partial(_plan, target, request, pictures, exchange.service.grammars)
     blocks = bool(request.constrained_by or pictures)
     plan = await exchange.prepare(target, work, request.candidates, blocks)

@@ -1,8 +1,9 @@
 """POST /v1/completions"""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
+
+from msgspec.structs import replace
 
 from tokenport.api import replies
 from tokenport.api.constraints import output_grammar

@@ -61,7 +61,7 @@ class Endpoint:
         first = next(iter(self.operations.values()))
         exchange = Exchange(self.service, first.route, scope, receive, send)
         try:
-            await self._run(exchange, receive)
+            await self._run(exchange, scope["method"], scope["state"]["closed"])
         except ClientDisconnect:
             pass
         except ApiError as error:
@@ -73,10 +73,10 @@ class Endpoint:
         finally:
             await exchange.release()
             if first.access != "open":
-                exchange.record.publish(self.service.metrics)
+                exchange.record.publish(self.service.metrics, self.service.request_log)
 
-    async def _run(self, exchange: Exchange, receive: Receive) -> None:
-        if not (operation := self.operations.get(exchange.request.method.replace("HEAD", "GET"))):
+    async def _run(self, exchange: Exchange, method: str, closed: asyncio.Future[None]) -> None:
+        if not (operation := self.operations.get(method.replace("HEAD", "GET"))):
             exchange.headers["allow"] = ", ".join(self.operations)
             message = f"This route takes {' or '.join(self.operations)}."
             raise ApiError(message, code="method_not_allowed", status=405)
@@ -88,28 +88,31 @@ class Endpoint:
             raise shutting_down()
         if operation.body and not operation.unlimited:
             await exchange.enter_limits()
-        await self._run_until_ended(operation, exchange, receive)
+        await self._run_until_ended(operation, exchange, closed)
 
     async def _run_until_ended(
-        self, operation: Operation, exchange: Exchange, receive: Receive
+        self, operation: Operation, exchange: Exchange, closed: asyncio.Future[None]
     ) -> None:
         """Cancels the handler if the client leaves, or the gateway can wait no longer."""
-        watcher = None
+
+        def end(_: object) -> None:
+            if scope in self.service.open and not scope.expired():
+                scope.reschedule(0)
+
         try:
             # A timeout with no deadline yet: asyncio's way to cancel a block, not the whole task.
             async with asyncio.timeout(None) as scope:
                 self.service.open.add(scope)
+                closed.add_done_callback(end)
                 bodies = [await exchange.body(operation.body)] if operation.body else []
-                watcher = asyncio.create_task(_end_on_disconnect(scope, receive))
                 await operation.handler(exchange, *bodies)
         except TimeoutError:
             if not scope.expired():
                 raise
-            raise ClientDisconnect() if watcher and watcher.done() else shutting_down() from None
+            raise ClientDisconnect() if closed.done() else shutting_down() from None
         finally:
             self.service.open.discard(scope)
-            if watcher:
-                watcher.cancel()
+            closed.remove_done_callback(end)
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,11 +125,4 @@ class UnknownRoute:
         message = f"There is no route '{shorten(scope['path'])}'.{nearest}"
         exchange = Exchange(self.service, "unknown", scope, receive, send)
         await exchange.fail(ApiError(message, code="route_not_found", status=404))
-        exchange.record.publish(self.service.metrics)
-
-
-async def _end_on_disconnect(scope: asyncio.Timeout, receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    if not scope.expired():
-        scope.reschedule(0)
+        exchange.record.publish(self.service.metrics, self.service.request_log)

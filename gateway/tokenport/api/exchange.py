@@ -6,7 +6,6 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any, TypeVar
 
-from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from tokenport.access.allowance import Allowance
@@ -37,8 +36,10 @@ class Exchange:
         self, service: Service, route: str, scope: Scope, receive: Receive, send: Send
     ) -> None:
         self.service = service
-        self.request = Request(scope, receive)
-        trace = read_trace(self.request.headers)
+        self.path_params: dict[str, str] = scope.get("path_params", {})
+        # Backwards, so that of two with one name the first counts.
+        self._received = {k.decode(): v.decode("latin-1") for k, v in reversed(scope["headers"])}
+        trace = read_trace(self._received)
         trace_headers.set(tuple(trace.items()))
         self.request_id = trace["x-request-id"]
         self.headers = {"x-request-id": self.request_id}
@@ -47,11 +48,11 @@ class Exchange:
         self._allowance: Allowance | None = None
         self._pool: Pool | None = None
         self._loras: list[Lora] = []
-        self._send, self._json = send, JsonWriter()
+        self._receive, self._send, self._json = receive, send, JsonWriter()
         self._large = self._streaming = self._released = False
 
     def authenticate(self, as_admin: bool) -> None:
-        keyring, authorization = self.service.keyring, self.request.headers.get("authorization", "")
+        keyring, authorization = self.service.keyring, self._received.get("authorization", "")
         if as_admin:
             keyring.check_admin(authorization)
         elif key := keyring.identify(authorization):
@@ -64,9 +65,11 @@ class Exchange:
 
     async def body(self, kind: type[Body]) -> Body:
         config = self.service.config
-        data = await read_body(self.request, config.limits.max_body_bytes)
+        data = await read_body(self._receive, self._received, config.limits.max_body_bytes)
         self._large = len(data) > _SMALL_BODY_BYTES
-        return await _call(lambda: parse_body(data, kind, config), self._large)
+        if self._large:
+            return await asyncio.to_thread(parse_body, data, kind, config)
+        return parse_body(data, kind, config)
 
     def find(self, name: str | None) -> Target:
         target = self.service.catalog.find(name, self.allowed_models)
@@ -93,8 +96,13 @@ class Exchange:
         self, target: Target, work: Callable[[], T], sequences: int = 1, blocks: bool = False
     ) -> T:
         """Does text work for this request, in a thread if it could hold up the others."""
-        slow = blocks or self._large or sequences > 16 or target.model.text.tokenizer.blocks
-        return await _call(work, slow)
+        if blocks or self._large or sequences > 16 or target.model.text.tokenizer.blocks:
+            return await asyncio.to_thread(work)
+        # Requests that came together then take each stage together, with the CPU's caches warm.
+        await asyncio.sleep(0)
+        result = work()
+        await asyncio.sleep(0)
+        return result
 
     async def admit(
         self, target: Target, jobs: list[Job], version: str | int | None, session: str | None = None
@@ -185,7 +193,3 @@ class Exchange:
         await self.release()
         await self._send({"type": _BODY, "body": body})
         self.record.status = status
-
-
-async def _call(work: Callable[[], T], in_thread: bool) -> T:
-    return await asyncio.to_thread(work) if in_thread else work()

@@ -1,16 +1,16 @@
 """What is kept of a request: one line in the log, and its counts. Never its text, nor its key."""
 
-import logging
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from time import monotonic
+from typing import TextIO
 
 import msgspec
 
 from tokenport.metrics import Metrics
 from tokenport.routing.lease import Lease
 
-REQUEST_LOG = logging.getLogger("tokenport.requests")
 CLIENT_LEFT = 499
 
 
@@ -28,15 +28,16 @@ class Record:
     error: str | None = None
     arrived: float = field(default_factory=monotonic)
 
-    def publish(self, metrics: Metrics) -> None:
+    def publish(self, metrics: Metrics, log: TextIO | None) -> None:
         seconds, model = monotonic() - self.arrived, self.model or ""
         replica = self.lease.replica if self.lease else None
         # The series of a closed replica are gone, and must not come back.
         label = replica.name if replica and not replica.closed else ""
-        metrics.requests.labels(model, label, self.route, self.status).inc()
-        metrics.duration.labels(model, self.route).observe(seconds)
-        if REQUEST_LOG.isEnabledFor(logging.INFO):
-            REQUEST_LOG.info(msgspec.json.encode(self._line(seconds)).decode())
+        metrics.count_request((model, label, self.route, self.status), seconds)
+        if log:
+            # A full disk or a closed pipe must not fail the request.
+            with suppress(OSError):
+                log.write(msgspec.json.encode(self._line(seconds)).decode() + "\n")
 
     def _line(self, seconds: float) -> dict[str, object]:
         line: dict[str, object] = {"time": datetime.now(UTC)}

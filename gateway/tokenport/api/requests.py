@@ -147,6 +147,8 @@ class ChatRequest(GenerationRequest, TemplateFields, ToolFields):
 
     @property
     def constrained_by(self) -> str | None:
+        if not self.tools:
+            return super().constrained_by
         if self.must_call:
             return "tools"
         is_strict = any(function.strict for function in self.callable)

@@ -1,6 +1,6 @@
 """What completions and chat share: running a plan, and sending it whole or as a stream."""
 
-import secrets
+import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterator
@@ -33,7 +33,7 @@ class Responder(ABC):
             target.model.text.tokenizer.vocabulary, request.return_tokens_as_token_ids
         )
         self.header: dict[str, Any] = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
+            "id": f"{self.id_prefix}-{os.urandom(16).hex()}",
             "created": int(time.time()),
             "model": target.name,
         }

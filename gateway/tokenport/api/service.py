@@ -4,6 +4,7 @@ import asyncio
 import logging
 from contextvars import Context
 from pathlib import Path
+from typing import TextIO
 
 from tokenport.access.keys import Keyring
 from tokenport.access.limiter import Limiter
@@ -27,6 +28,7 @@ class Service:
         self.grammars = GrammarChecker()
         self.aborts = Aborts()
         self.catalog = Catalog(config, self.metrics)
+        self.request_log: TextIO | None = None
         self.stopping = False
         """It is no longer ready, but may still take requests."""
         self.refusing = False

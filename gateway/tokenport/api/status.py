@@ -21,7 +21,7 @@ async def list_models(exchange: Exchange) -> None:
 
 async def show_model(exchange: Exchange) -> None:
     """Describe one model and its replicas."""
-    await exchange.reply(_card(exchange.find(exchange.request.path_params["name"])))
+    await exchange.reply(_card(exchange.find(exchange.path_params["name"])))
 
 
 async def health(exchange: Exchange) -> None:
@@ -45,8 +45,9 @@ async def metrics(exchange: Exchange) -> None:
     meters.shared_limits_down.set(service.limiter.shared_is_down)
     meters.replica_up.clear()
     meters.model_up.clear()
+    for name in {*service.catalog.models, *meters.waiting_by_model}:
+        meters.waiting.labels(name).set(meters.waiting_by_model[name])
     for name, model in service.catalog.models.items():
-        meters.waiting.labels(name)
         up = {
             each.name: model.loaded and each.status.state == "ready" for each in model.pool.replicas
         }

@@ -91,6 +91,8 @@ class ToolFields(Fields):
 
     @model_validator(mode="after")
     def _choice_fits_the_tools(self) -> Self:
+        if not self.tools and self.tool_choice == "auto":
+            return self
         names = [tool.function.name for tool in self.tools]
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)

@@ -69,7 +69,7 @@ async def update_weights(exchange: Exchange, request: WeightsRequest) -> None:
 
 async def load_lora(exchange: Exchange, request: SourcesRequest) -> None:
     """Load a LoRA adapter, or replace the one of that name. Open requests keep the old one."""
-    model, name = _model(exchange), exchange.request.path_params["lora"]
+    model, name = _model(exchange), exchange.path_params["lora"]
     if model.config.task != "generate":
         raise ApiError("Only a model with task: generate takes adapters.", code="wrong_task")
     try:
@@ -92,14 +92,14 @@ async def load_lora(exchange: Exchange, request: SourcesRequest) -> None:
 async def delete_lora(exchange: Exchange) -> None:
     """Remove a LoRA adapter. Open requests finish with it."""
     model = _model(exchange)
-    lora = find_lora(model, exchange.request.path_params["lora"], None)
+    lora = find_lora(model, exchange.path_params["lora"], None)
     del model.pool.desired.loras[lora.name]
     log.info("%s: the adapter '%s' is removed", model.name, lora.name)
     await exchange.reply(replies.LoraDeleted(model.name, lora.name))
 
 
 def _model(exchange: Exchange) -> Model:
-    target = exchange.hold(exchange.request.path_params["name"], task=None)
+    target = exchange.hold(exchange.path_params["name"], task=None)
     if target.name != target.model.name:
         message = f"This acts on a whole model; name just '{target.model.name}'."
         raise ApiError(message, "model")

@@ -11,6 +11,8 @@ def main() -> None:
 
         # Modules live to the end, and a pass over them would stall every stream.
         gc.freeze()
+        # By default, passes come so often that each finds little but open requests.
+        gc.set_threshold(10_000, 5, 10)
         gc.enable()
         app(prog_name="tokenport")
     except KeyboardInterrupt:

@@ -3,6 +3,7 @@
 import logging
 import resource
 import socket
+import sys
 from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
@@ -12,7 +13,6 @@ import typer
 import uvloop
 
 from tokenport import app
-from tokenport.api.record import REQUEST_LOG
 from tokenport.api.service import Service
 from tokenport.cli.failure import fail
 from tokenport.config import Config, ConfigError, parse_config
@@ -90,11 +90,14 @@ def _run(config: Config, file: Path | None, host: str, port: int) -> None:
         fail(f"cannot listen on {host} port {port}: {cause}. Choose another --host or --port.")
     _set_up_logs()
     allow_many_connections()
+    # While a thread works on a huge prompt, each read and write of a stream waits this long.
+    sys.setswitchinterval(0.0002)
     address, port = listener.getsockname()[:2]
     url = f"http://{f'[{host}]' if is_ipv6 else host}:{port}"
 
     async def run() -> None:
         service = Service(config, file, exposed=not ip_address(address).is_loopback)
+        service.request_log = sys.stderr
         await app.serve(service, app.create_server(service), listener, url)
 
     try:
@@ -104,14 +107,9 @@ def _run(config: Config, file: Path | None, host: str, port: int) -> None:
 
 
 def _set_up_logs() -> None:
-    # No line shows these, and finding them costs more than writing it.
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     for package in ("tokenport", "tokenport_adapters"):
         logging.getLogger(package).setLevel(logging.INFO)
-    # Its lines are JSON, with nothing before them.
-    REQUEST_LOG.addHandler(logging.StreamHandler())
-    REQUEST_LOG.propagate = False
 
 
 def allow_many_connections() -> None:

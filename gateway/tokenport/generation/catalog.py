@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Container
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from tokenport.config import Config
 from tokenport.errors import ApiError, shorten
@@ -14,8 +15,7 @@ from tokenport_adapters.errors import LoadError
 from tokenport_adapters.protocol import Task
 
 
-@dataclass(frozen=True, slots=True)
-class Target:
+class Target(Struct, frozen=True):
     """A model, the name or tag of the replicas that a request is kept to, and its adapter."""
 
     model: Model

@@ -4,8 +4,9 @@ Each such turn follows the very prompt that it was sampled after. Only the stret
 are written by the template, so one that rewrites earlier turns cannot change their tokens.
 """
 
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from tokenport.errors import ApiError, over_limit
 from tokenport.generation.model import Model
@@ -20,8 +21,7 @@ Ending = Literal["prompt", "closed", "open"]
 """With the generation prompt, after the last message's end, or inside that message."""
 
 
-@dataclass(frozen=True, slots=True)
-class Tokens:
+class Tokens(Struct, frozen=True):
     ids: list[int]
     mask: list[int]
     """1 for what the assistant said, if that was asked for; else for the caller's continuation."""

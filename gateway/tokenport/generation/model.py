@@ -147,8 +147,8 @@ class Model:
 
     def _infos(self) -> list[EngineInfo]:
         """The last that were known, while discovery finds no replica."""
-        engines = [replica.engine for replica in self._replicas()]
-        self._last_infos = [each.info for each in engines if each.info] or self._last_infos
+        infos = [each.engine.info for member in self._members for each in member.replicas]
+        self._last_infos = list(filter(None, infos)) or self._last_infos
         return self._last_infos
 
     async def _load_text(self) -> bool:

@@ -67,6 +67,8 @@ class OutputReader:
         # A decoder's text begins anew, with the space that the tokenizer puts before any text.
         self._drops_space = bool(self._job.encoder) and tokenizer.adds_space
         self._shows_end = fields.include_stop_str_in_output
+        self._ends = self._job.end_ids
+        self._is_plain = not (fields.stops or self._parser or self._drops_space)
         self._scores: list[Logprob] = []
         self._count = 0
 
@@ -77,10 +79,11 @@ class OutputReader:
         delta = Delta(self._index)
         if self._count == 0:
             delta.first, delta.prompt_scores = True, self._scores
-        for token in step.ids:
-            self._read(token, delta)
-            if delta.finish_reason:
-                break
+        if not self._read_at_once(step.ids, delta):
+            for token in step.ids:
+                self._read(token, delta)
+                if delta.finish_reason:
+                    break
         if step.count or step.text:
             self._count += step.count
             self._add_text(step.text, delta)
@@ -105,9 +108,19 @@ class OutputReader:
         if delta.finish_reason == "stop" and self._parser and self._parser.call_count:
             delta.finish_reason = "tool_calls"
 
+    def _read_at_once(self, ids: tuple[int, ...], delta: Delta) -> bool:
+        """The usual case, in which no token needs a look of its own."""
+        if not (self._is_plain and self._hidden.isdisjoint(ids) and self._ends.isdisjoint(ids)):
+            return False
+        if not (decoded := self._decoder.feed_if_ascii(list(map(self._piece, ids)))):
+            return False
+        delta.ids, (delta.text, delta.offsets) = list(ids), decoded
+        self._count += len(ids)
+        return True
+
     def _read(self, token: int, delta: Delta) -> None:
         self._count += 1
-        ends = self._job.ends_at(token)
+        ends = token in self._ends
         silent = token in self._hidden or (ends and not self._shows_end)
         piece = b"" if silent else self._piece(token)
         if self._drops_space and piece:
@@ -141,10 +154,10 @@ def end_test(plan: Plan, index: int, vocabulary: Vocabulary) -> Callable[[tuple[
     """Tells, without reading all of them, whether a reader would end at the last of some ids."""
     job, hidden = plan.jobs[index], _hidden_ids(plan, vocabulary)
     stops = [stop.encode() for stop in plan.fields.stops]
-    longest = max(map(len, stops), default=0)
+    longest, ends = max(map(len, stops), default=0), job.end_ids
 
     def has_ended(ids: tuple[int, ...]) -> bool:
-        if job.ends_at(ids[-1]):
+        if ids[-1] in ends:
             return True
         if not stops or ids[-1] in hidden or len(ids) <= job.sampling.min_tokens:
             return False

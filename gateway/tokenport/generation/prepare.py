@@ -3,9 +3,9 @@
 import secrets
 import struct
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from hashlib import blake2b
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from tokenport.errors import ApiError, over_limit
@@ -27,8 +27,7 @@ from tokenport_adapters.protocol import Grammar, Job, LogprobsMode, Sampling, Sc
 _SHORT_OUTPUT = 32
 
 
-@dataclass(frozen=True, slots=True)
-class Wanted:
+class Wanted(Struct, frozen=True):
     """What a route needs beside the text. A number counts alternatives; None means no logprobs."""
 
     logprobs: int | None = None
@@ -46,8 +45,7 @@ class Wanted:
     """For a chat reply that may hold reasoning or tool calls."""
 
 
-@dataclass(frozen=True, slots=True)
-class Plan:
+class Plan(Struct, frozen=True):
     prompts: list[Prompt]
     jobs: list[Job]
     """For each prompt in turn, `fields.candidates` of them."""

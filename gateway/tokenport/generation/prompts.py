@@ -1,6 +1,6 @@
 """Turns what a caller sent into token ids that are known to fit the model."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from tokenport.errors import ApiError, over_limit
 from tokenport.generation.model import Model
@@ -8,8 +8,7 @@ from tokenport.text.tokenizer import Encoding, Text
 from tokenport_adapters.protocol import Media
 
 
-@dataclass(frozen=True, slots=True)
-class Prompt:
+class Prompt(Struct, frozen=True):
     ids: list[int]
     param: str
     """Where it stands in the request, such as `prompt[3]`."""

@@ -7,6 +7,7 @@ from time import monotonic
 
 from msgspec.structs import replace
 
+from tokenport.routing.packed import packed
 from tokenport.routing.pool import Pool
 from tokenport.routing.replica import Replica
 from tokenport_adapters.errors import EngineError, EngineUnavailable
@@ -75,7 +76,7 @@ class Attempt:
         self._deadline = None if step.queued else "first_token_timeout"
         self._set_running(not step.queued)
         if step.scores or step.next:
-            self._scores += step.scores
+            self._scores += map(packed, step.scores)
             self._next = step.next or self._next
         if step.cached is not None and self.cached is None:
             self.cached, meters = max(step.cached, 0), self._replica.meters

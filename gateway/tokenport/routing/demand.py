@@ -1,7 +1,8 @@
 """What a request needs of a replica, and so which replicas may have it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from tokenport.errors import ApiError
 from tokenport.routing import refusals
@@ -11,8 +12,7 @@ from tokenport_adapters.capabilities import needs
 from tokenport_adapters.protocol import EngineInfo, Job
 
 
-@dataclass(frozen=True, slots=True)
-class Placement:
+class Placement(Struct, frozen=True):
     """What the caller says about where a request may run."""
 
     label: str | None = None
@@ -104,8 +104,10 @@ class Demand:
         return refusals.no_such_version(self._pool.model, asked, able)
 
     def _refused(self, replica: Replica) -> dict[str, str]:
-        gaps = self._gaps(replica).items()
-        refused = {name: why for name, why in gaps if name not in replica.config.approximate}
+        if not ((gaps := self._gaps(replica)) or self._loras):
+            return gaps
+        approximate = replica.config.approximate
+        refused = {name: why for name, why in gaps.items() if name not in approximate}
         if self._loras and not self._loras.isdisjoint(replica.lora_refusals):
             refused.setdefault("lora", "could not load it, for a reason in the gateway's log")
         return refused

@@ -1,9 +1,5 @@
 """A model's replicas, and what its requests share: the queue, and its bound."""
 
-from functools import cached_property
-
-from prometheus_client import Gauge
-
 from tokenport.config import Limits
 from tokenport.errors import ApiError
 from tokenport.metrics import Metrics
@@ -27,11 +23,7 @@ class Pool:
         """Sequences that were admitted, and that no engine is working on."""
         self.users = 0
         """Open requests that have named the model, admitted or not."""
-        self._metrics = metrics
-
-    @cached_property
-    def _waiting_gauge(self) -> Gauge:
-        return self._metrics.waiting.labels(self.model)
+        self._waiting_by_model = metrics.waiting_by_model
 
     @property
     def replicas(self) -> list[Replica]:
@@ -49,11 +41,13 @@ class Pool:
         return list(dict.fromkeys([*named, *(replica.name for replica in self.replicas)]))
 
     def labelled(self, label: str | None) -> list[Replica]:
-        return [replica for replica in self.replicas if replica.answers_to(label)]
+        if label is None:
+            return self.replicas
+        return [replica for replica in self.replicas if label in replica.labels]
 
     def count_waiting(self, change: int) -> None:
         self.waiting += change
-        self._waiting_gauge.inc(change)
+        self._waiting_by_model[self.model] += change
 
     def check_room(self, sequences: int, priority: int) -> None:
         limit, source = self.limits.max_queued_sequences, "limits.max_queued_sequences"

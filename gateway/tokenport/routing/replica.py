@@ -131,9 +131,6 @@ class Replica:
         info = self.engine.info
         return self.config.max_concurrency or (info and info.max_concurrency) or math.inf
 
-    def answers_to(self, label: str | None) -> bool:
-        return label is None or label in self.labels
-
     def lacks(self, needs: set[str], jobs: Iterable[Job]) -> dict[str, str]:
         """The fields that it cannot honour exactly, each with the reason."""
         lacking = {name: f"lacks {name}" for name in sorted(needs - self.engine.capabilities)}

@@ -1,8 +1,10 @@
 """Turns a conversation into the text that the model reads."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tokenport.errors import ApiError, shorten
 from tokenport.text.controls import ControlTokens, new_mark
@@ -11,13 +13,12 @@ from tokenport.text.tokenizer import Text
 from tokenport.text.vocabulary import Vocabulary
 
 
-@dataclass(frozen=True, slots=True)
-class Conversation:
+class Conversation(Struct, frozen=True):
     messages: list[Message]
     """Each with `role` and a string as `content`, or a list of parts if it has an image."""
     tools: list[dict[str, Any]] | None = None
-    variables: Mapping[str, Any] = field(default_factory=dict)
-    sampled: Mapping[int, list[int]] = field(default_factory=dict)
+    variables: Mapping[str, Any] = {}
+    sampled: Mapping[int, list[int]] = {}
     """The ids of the assistant's turns that came with them, by the message's index."""
     mark: str = ""
     """What its control tokens are escaped with, if they already are."""

@@ -4,8 +4,8 @@ A mark is put inside each before the chat template runs, and taken out afterward
 as a control token in between was written by the template.
 """
 
+import os
 import re
-import secrets
 from itertools import pairwise
 from typing import Any
 
@@ -15,7 +15,7 @@ from tokenport.text.vocabulary import Vocabulary
 
 def new_mark() -> str:
     """Digits, which `tojson`, `trim` and changes of case all leave alone, and nobody can guess."""
-    return str(10**24 + secrets.randbelow(9 * 10**24))
+    return str(10**24 + int.from_bytes(os.urandom(10)))
 
 
 class ControlTokens:
@@ -23,13 +23,15 @@ class ControlTokens:
         self._ids = vocabulary.control_named
         names = sorted(self._ids, key=len, reverse=True)
         self._any = re.compile("|".join(map(re.escape, names)) or "(?!)")
+        initials = {re.escape(name[0]) for name in names}
+        self._any_initial = re.compile("|".join(initials) or "(?!)")
         self._beginnings = {name[:end] for name in names for end in range(1, len(name))}
         self._longest = len(names[0]) if names else 0
 
     def escape(self, value: Any, mark: str) -> Any:
         """Marks every string in JSON-like data."""
         if isinstance(value, str):
-            return self._escape_string(value, mark)
+            return self._escape_string(value, mark) if self._any_initial.search(value) else value
         if isinstance(value, list):
             return [self.escape(item, mark) for item in value]
         if isinstance(value, dict):

@@ -2,6 +2,7 @@
 
 from codecs import utf_8_decode
 from collections.abc import Sequence
+from itertools import accumulate
 
 from tokenport.text.vocabulary import Vocabulary, is_continuation_byte
 
@@ -23,6 +24,13 @@ class TextDecoder:
         offset, self._unfinished = self._length, data[used:]
         self._length += len(text)
         return broken + text, offset
+
+    def feed_if_ascii(self, pieces: list[bytes]) -> tuple[str, list[int]] | None:
+        """As `feed` for each, if a byte is a character throughout. If not, it takes none."""
+        if self._unfinished or not (data := b"".join(pieces)).isascii():
+            return None
+        *offsets, self._length = accumulate(map(len, pieces), initial=self._length)
+        return data.decode(), offsets
 
     def flush(self) -> str:
         text, self._unfinished = self._unfinished.decode(errors="replace"), b""

@@ -4,6 +4,7 @@ import re
 import secrets
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from itertools import repeat
 from typing import Any
 
 import tokenizers
@@ -14,8 +15,6 @@ from tokenport.text.vocabulary import Vocabulary
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-# `encode` holds the interpreter's lock, and `encode_batch` does not, but costs a thread switch.
-_LONG_TEXT = 2000
 
 
 class JsonTokenizer(Tokenizer):
@@ -36,32 +35,38 @@ class JsonTokenizer(Tokenizer):
 
     def encode(self, text: Text, spans: bool = False) -> Encoding:
         if text.controls is not None:
-            return self._encode_around_controls(text.string, text.controls)
-        encoding = _encode(self._backend, text.string)
+            return self._encode_around_controls(text.string, text.controls, spans)
+        encoding = _encode(self._backend, text.string, spans)
         return Encoding(encoding.ids, encoding.offsets if spans else [])
 
     @cached_property
     def _plain(self) -> tuple[Any, str, int]:
         """A copy that knows no control tokens, and a token that stands in for the real ones."""
-        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        # It shares the vocabulary, which would take a second to copy, under the interpreter's lock.
+        own, backend = self._backend, tokenizers.Tokenizer(self._backend.model)
+        backend.normalizer, backend.pre_tokenizer = own.normalizer, own.pre_tokenizer
+        backend.add_tokens([self._added[token] for token in sorted(self._added)])
+        assert backend.get_added_tokens_decoder().keys() == self._added.keys()
         stand_in = f"\0{secrets.token_hex(12)}\0"
         backend.add_tokens([tokenizers.AddedToken(stand_in, normalized=False)])
         backend.encode_special_tokens = True
         return backend, stand_in, backend.token_to_id(stand_in)
 
     def _encode_around_controls(
-        self, string: str, controls: tuple[tuple[int, int, int], ...]
+        self, string: str, controls: tuple[tuple[int, int, int], ...], spans: bool
     ) -> Encoding:
         # One pass over the whole, because a piece encoded alone could gain a leading space.
         backend, stand_in, stand_in_id = self._plain
         stretches = self._stretches(string, controls)
-        encoding = _encode(backend, stand_in.join(string[start:end] for start, end in stretches))
+        joined = stand_in.join(string[start:end] for start, end in stretches)
+        encoding = _encode(backend, joined, spans)
         result, seen, shift = Encoding([], []), 0, 0
         unknown = self.vocabulary.named_ids.get("unk")
-        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+        offsets = encoding.offsets if spans else repeat((0, 0))
+        for token, (start, end) in zip(encoding.ids, offsets, strict=False):
             if token == stand_in_id:
                 result.ids.append(controls[seen][2])
-                result.spans.append((stretches[seen][1], stretches[seen + 1][0]))
+                span = stretches[seen][1], stretches[seen + 1][0]
                 seen += 1
                 shift = stretches[seen][0] - end
             elif token in self.vocabulary.control_ids and token != unknown:
@@ -69,7 +74,9 @@ class JsonTokenizer(Tokenizer):
                 raise ApiError(f"This tokenizer cannot encode '{name}' as plain text.", "messages")
             else:
                 result.ids.append(token)
-                result.spans.append((start + shift, end + shift))
+                span = start + shift, end + shift
+            if spans:
+                result.spans.append(span)
         return result
 
     def _stretches(self, string: str, controls: tuple[tuple[int, int, int], ...]) -> list[Span]:
@@ -86,10 +93,10 @@ class JsonTokenizer(Tokenizer):
         return [*stretches, (start, len(string))]
 
 
-def _encode(backend: Any, string: str) -> Any:
-    if len(string) > _LONG_TEXT:
-        return backend.encode_batch([string], add_special_tokens=False)[0]
-    return backend.encode(string, add_special_tokens=False)
+def _encode(backend: Any, string: str, spans: bool) -> Any:
+    """As a batch of one, since `encode` would hold the interpreter's lock."""
+    encode = backend.encode_batch if spans else backend.encode_batch_fast
+    return encode([string], add_special_tokens=False)[0]
 
 
 def _add_configured_tokens(backend: Any, settings: Mapping[str, Any]) -> dict[str, int]:

@@ -54,7 +54,9 @@ _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(p
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         tree = _ENVIRONMENT.parse(source)
-        self._template = _ENVIRONMENT.from_string(source, globals=dict(special_tokens))
+        self._template = _ENVIRONMENT.from_string(source)
+        # Every rendering copies these, which is slow from Jinja's own chain of maps.
+        self._template.globals = {**_ENVIRONMENT.globals, **special_tokens}
         self.variables = meta.find_undeclared_variables(tree)
         self.reads_tool_calls = "tool_calls" in source
         self.reserved_names = {"messages", "tools", "add_generation_prompt"}

@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
+
+from msgspec import Struct
 
 from tokenport.text.decoder import TextDecoder
 from tokenport.text.vocabulary import Vocabulary
@@ -12,8 +13,7 @@ from tokenport.text.vocabulary import Vocabulary
 Span = tuple[int, int]
 
 
-@dataclass(frozen=True, slots=True)
-class Text:
+class Text(Struct, frozen=True):
     string: str
     controls: tuple[tuple[int, int, int], ...] | None = None
     """Start, end and id of the only control tokens; None if all that look like one are one."""
@@ -31,8 +31,7 @@ class Text:
         return tuple(control for control in moved if control[0] >= 0)
 
 
-@dataclass(frozen=True, slots=True)
-class Encoding:
+class Encoding(Struct, frozen=True):
     ids: list[int]
     spans: list[Span]
     """The characters that each token touches, if they were asked for."""
@@ -85,9 +84,12 @@ class Tokenizer(ABC):
         decoder, pieces = TextDecoder(self.vocabulary), list(map(self.vocabulary.piece, ids))
         if pieces and self.adds_space:
             pieces[0] = pieces[0].removeprefix(b" ")
-        parts = [decoder.feed(piece) for piece in pieces]
-        text = "".join(text for text, _ in parts) + (decoder.flush() if final else "")
-        return text, [offset for _, offset in parts]
+        parts, offsets = [], []
+        for piece in pieces:
+            text, offset = decoder.feed(piece)
+            parts.append(text)
+            offsets.append(offset)
+        return "".join(parts) + (decoder.flush() if final else ""), offsets
 
     def _bytes(self, ids: Sequence[int]) -> bytes:
         return b"".join(map(self.vocabulary.piece, ids))

@@ -36,8 +36,8 @@ class HttpTransport:
 
     async def is_ready(self) -> bool:
         try:
-            async with self._http.open(f"{self._path}/ready", None):
-                return True
+            await self._http.fetch(f"{self._path}/ready")
+            return True
         except StatusError as error:
             if error.status in (400, 404):
                 return False
@@ -51,8 +51,7 @@ class HttpTransport:
         return [model.name for model in index]
 
     async def control(self, action: str) -> None:
-        async with self._http.open(f"{self._repository}/{action}", {}):
-            pass
+        await self._http.fetch(f"{self._repository}/{action}", {})
 
     def infer(self, call: Call) -> AsyncGenerator[Tensors, None]:
         return self._generate(call) if call.decoupled else self._infer(call)

@@ -66,8 +66,7 @@ class VllmEngine(RemoteEngine):
         await self._http.close()
 
     async def identify(self) -> object:
-        async with self._http.open("/health", None) as response:
-            await response.read()
+        await self._http.fetch("/health")
         cards = await self._loras.cards()
         if self.status.state != "ready":
             await self.versions.find_out()
@@ -207,8 +206,8 @@ class VllmEngine(RemoteEngine):
         one = replace(one, logprobs=scoring.next or None)
         top = scoring.top if scoring.start < len(prompt) else None
         reader = ScoreReader(prompt, scoring, self._http.decode)
-        async with self._http.open(_PATH, self._body(one, prompt_logprobs=top)) as response:
-            async for chunk in response.content.iter_any():
+        with await self._http.open(_PATH, self._body(one, prompt_logprobs=top)) as reply:
+            while chunk := await reply.read_some():
                 if scores := reader.feed(chunk):
                     yield Step(scores=scores)
         yield reader.finish()

@@ -125,8 +125,7 @@ async def probe_mode(codec: Codec, ask: Callable[[Job], Awaitable[Alternatives]]
 
 def likeliest(pairs: Iterable[tuple[int, float]], count: int) -> Alternatives:
     """vLLM lists the token itself first, whether or not it is among the likeliest."""
-    # A tuple of these is one that the garbage collector soon stops looking at.
-    return tuple(sorted(pairs, key=_VALUE, reverse=True)[:count])
+    return sorted(pairs, key=_VALUE, reverse=True)[:count]
 
 
 def ranked_logprob(token: int, entries: dict[int, Ranked], count: int) -> Logprob:
