@@ -50,7 +50,7 @@ class Limits(Fields):
     next_token_timeout: PositiveFloat = 300.0
     max_failovers: NonNegativeInt = 3
     stalled_client_timeout: PositiveFloat = 60.0
-    max_stream_delay: float = Field(0.05, ge=0, le=1)
+    max_stream_delay: float = Field(0.05, ge=0, le=0.1)
 
 
 class TlsConfig(Fields):

@@ -46,7 +46,7 @@ async def test_two_thousand_streams_are_held_at_once(many_files):
 async def test_under_load_a_streams_tokens_come_together_and_none_is_lost():
     chunks = Counter()
     with ChainEngine(0.005) as engine:
-        for delay in (0, 1):
+        for delay in (0, 0.1):
             with attached(engine.replica("a"), limits={"max_stream_delay": delay}) as gateway:
                 count = partial(chunks.update, [delay])
                 async with many_connections() as session:
@@ -54,7 +54,20 @@ async def test_under_load_a_streams_tokens_come_together_and_none_is_lost():
                     streams = (stream_ids(session, gateway.url, ids, 200, count) for ids in prompts)
                     results = await asyncio.gather(*streams)
             assert [ids for ids, _ in results] == [chain(ids, 200) for ids in prompts]
-    assert chunks[1] < chunks[0] / 2
+    assert chunks[0.1] < chunks[0] / 2
+
+
+def test_a_stream_is_never_held_for_so_long_that_its_engine_seems_silent():
+    delays = []
+
+    async def note_delay(job):
+        delays.append(job.max_delay)
+        yield Step((1000,), finish="length")
+
+    with scripted_gateway(limits={"max_stream_delay": 0.1, "next_token_timeout": 0.08}) as gateway:
+        gateway.engine.script = note_delay
+        gateway.complete("a")
+    assert delays == [0.02]
 
 
 async def test_past_the_bound_of_the_queue_requests_are_refused_while_the_rest_wait_and_end_well():

@@ -20,6 +20,11 @@ def test_under_load_pauses_stay_within_the_limit_and_end_together():
     assert len({round(now + pause, 6) for now, pause in held}) <= 20
 
 
+def test_the_longest_pause_does_not_make_the_load_look_light():
+    pauses(pacer := Pacer(), 1500, most=0.1)
+    assert all(pacer.pause_after(150, 0.1, 2.1 + burst / 10) for burst in range(50))
+
+
 def test_holding_ends_with_the_load():
     pauses(pacer := Pacer(), 5000)
     assert {pause for _, pause in pauses(pacer, 50, since=2.0)[26:]} == {0}

@@ -10,6 +10,7 @@ from tokenport_adapters.remote.connection import Connection
 
 # About a tenth of a core, if each were read and written alone.
 _BUSY_EVENTS_A_SECOND = 1000
+# More than two of the longest pauses, or pausing would make the load look light.
 _WINDOW_SECONDS = 0.25
 
 

@@ -125,7 +125,8 @@ def _job_template(model: Model, fields: GenerationFields, wanted: Wanted) -> Job
         else Scoring(wanted.score_from, wanted.prompt_logprobs, ranks=wanted.ranks),
         cache_salt=fields.cache_salt,
         priority=fields.priority,
-        max_delay=model.limits.max_stream_delay,
+        # A stream that is left unread must not pass for a silent one.
+        max_delay=min(model.limits.max_stream_delay, model.limits.next_token_timeout / 4),
         # A server that gives only text has already left the control tokens out of it.
         needs_ids=wanted.ids or reads_controls or not fields.skip_special_tokens,
     )
