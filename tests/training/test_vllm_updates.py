@@ -4,7 +4,7 @@ import httpx
 import pytest
 
 from tests.support.gateway import attached
-from tests.support.http import ADMIN_KEY, COMPLETIONS, wait_until
+from tests.support.http import ADMIN_KEY, COMPLETIONS, events, wait_until
 from tests.support.reference import Reference
 from tests.support.servers import VLLM_ON_A_CPU, vllm_python, vllm_server
 from tests.support.weights import (
@@ -25,7 +25,7 @@ FOR_TRAINING = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING":
 
 @pytest.fixture(scope="module")
 def server():
-    flags = ["--max-model-len=256", "--enable-lora", "--max-num-seqs=4"]
+    flags = ["--max-model-len=256", "--enable-lora", "--max-loras=8", "--max-num-seqs=4"]
     with (
         vllm_server(untied(0), *flags, variables=FOR_TRAINING) as url,
         httpx.Client(base_url=url, trust_env=False, timeout=120) as http,
@@ -97,6 +97,11 @@ def test_the_gateways_own_server_is_restarted_with_the_new_weights_and_its_adapt
     with attached(replica, model=model, admin_key=ADMIN_KEY) as gateway:
         assert_scores(gateway, checkpoint_reference(0), "0")
         assert_scores(gateway, lora_reference(lora(1)), "0", model="smol:a")
+        beside = {"model": "smol:a", "prompt": "a", "max_tokens": 200, "ignore_eos": True}
+        with gateway.open_stream(COMPLETIONS, **beside) as response:
+            next(chunks := events(response))
+            assert_scores(gateway, checkpoint_reference(0), "0")
+            chunks.close()
         assert results(gateway.admin(WEIGHTS, source=str(checkpoint(1)), version=1))
         assert_scores(gateway, lora_reference(lora(1), checkpoint(1)), "1", model="smol:a")
         assert_scores(gateway, checkpoint_reference(1), "1")

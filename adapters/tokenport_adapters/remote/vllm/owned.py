@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 _MODULE = ["-m", "vllm.entrypoints.openai.api_server"]
 _SET_BY_THE_GATEWAY = {"model", "host", "port", "uds", "api_key", "served_model_name"}
 _LONGEST_PAUSE = 60.0
+# On a CPU, vLLM applies its last slot to base sequences that share a batch with an adapter's.
+_LORA_SLOTS = 8
 
 
 class OwnedVllmOptions(BaseModel):
@@ -52,6 +54,8 @@ def command_line(spec: ReplicaSpec, options: OwnedVllmOptions, port: int) -> lis
     flags |= {"enable_lora": spec.with_loras or None}
     flags |= {"mm_processor_kwargs": dict(spec.processor_options) or None}
     flags |= {name.replace("-", "_"): value for name, value in (options.model_extra or {}).items()}
+    if flags["enable_lora"]:
+        flags.setdefault("max_loras", flags.get("max_cpu_loras", _LORA_SLOTS))
     flags |= {"revision": None} if spec.is_update else {}
     flags |= {"max_logprobs": options.max_logprobs, "host": "127.0.0.1", "port": port}
     # `vllm serve` takes the model as an argument, and the module takes it as a flag.
