@@ -5,9 +5,10 @@ import pytest
 
 from tests.support.gateway import attached
 from tests.support.http import ADMIN_KEY, COMPLETIONS, events, wait_until
-from tests.support.reference import Reference
+from tests.support.reference import Reference, assert_close
 from tests.support.servers import VLLM_ON_A_CPU, vllm_python, vllm_server
 from tests.support.weights import (
+    IDS,
     assert_scores,
     checkpoint,
     checkpoint_reference,
@@ -97,11 +98,13 @@ def test_the_gateways_own_server_is_restarted_with_the_new_weights_and_its_adapt
     with attached(replica, model=model, admin_key=ADMIN_KEY) as gateway:
         assert_scores(gateway, checkpoint_reference(0), "0")
         assert_scores(gateway, lora_reference(lora(1)), "0", model="smol:a")
-        beside = {"model": "smol:a", "prompt": "a", "max_tokens": 200, "ignore_eos": True}
+        beside = {"model": "smol:a", "prompt": "a", "max_tokens": 30, "ignore_eos": True}
         with gateway.open_stream(COMPLETIONS, **beside) as response:
             next(chunks := events(response))
-            assert_scores(gateway, checkpoint_reference(0), "0")
-            chunks.close()
+            base = gateway.complete(IDS, max_tokens=3, logprobs=0, return_token_ids=True)
+            assert "[DONE]" in list(chunks)
+        expected = checkpoint_reference(0).scores(IDS + base["token_ids"])
+        assert_close(base["logprobs"]["token_logprobs"], expected[len(IDS) - 1 :])
         assert results(gateway.admin(WEIGHTS, source=str(checkpoint(1)), version=1))
         assert_scores(gateway, lora_reference(lora(1), checkpoint(1)), "1", model="smol:a")
         assert_scores(gateway, checkpoint_reference(1), "1")
