@@ -5,7 +5,7 @@ from functools import partial
 from importlib.metadata import version
 
 from tests.benchmarks.report import in_turns
-from tests.benchmarks.workload import Prompts, tokens_per_second
+from tests.benchmarks.workload import STREAMED, Prompts, tokens_per_second
 from tests.support.gateway import attached, free_port
 from tests.support.parts import SMOL, cached, fetch, gguf
 from tests.support.servers import llama_server, new_environment, running
@@ -16,7 +16,6 @@ ROUNDS = {1: 9, 16: 5}
 # The peers' defaults would narrow the choice, and so make less work of it.
 SAMPLED = {"temperature": 1, "top_p": 0.9, "top_k": 0, "min_p": 0, "seed": 1}
 MODES = {"greedy": ({"temperature": 0}, 0.9), "top_p": (SAMPLED, 0.8)}
-STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 BARE = "bare llama_decode loop, argmax"
 
 

@@ -6,7 +6,7 @@ from time import perf_counter
 import torch
 
 from tests.benchmarks.report import in_turns
-from tests.benchmarks.workload import Prompts, tokens_per_second
+from tests.benchmarks.workload import STREAMED, Prompts, tokens_per_second
 from tests.support.gateway import attached
 from tests.support.parts import SMOL
 from tests.support.reference import reference
@@ -16,7 +16,6 @@ BATCH, PROMPT_TOKENS = 16, 32
 EQUAL = [64] * BATCH
 MIXED = random.Random(0).choices(range(8, 129), k=64)
 FIELDS = {"model": "smol", "temperature": 0, "ignore_eos": True}
-STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 
 def generate(prompts, lengths):

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from tests.support.parts import SMOL, hub_model
 
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 STORY = (
     " were the words on the note that the old keeper of the lighthouse found under his door one"
     " cold morning, and so he put on his coat, walked down to the harbour and asked the first"

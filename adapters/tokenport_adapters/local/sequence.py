@@ -34,6 +34,7 @@ class Sequence:
         self.media_end = job.media[-1].end if job.media else 0
         self.output = list(job.output)
         self.card = Scorecard(job)
+        self._ends = job.end_ids
         self._samples = len(job.output) < job.max_tokens
         self._next_count = job.scoring.next if job.scoring else 0
 
@@ -122,6 +123,6 @@ class Sequence:
         return tuple(entries)
 
     def _finish(self, token: int) -> FinishReason | None:
-        if token in self.job.end_ids:
+        if token in self._ends:
             return "stop"
         return "length" if len(self.output) >= self.job.max_tokens else None

@@ -1,6 +1,6 @@
 """Under load, lets a stream's tokens gather, so that several share one read and one write.
 
-System calls and wake-ups are most of what a token costs the gateway.
+System calls and wake-ups are much of what a token costs the gateway.
 """
 
 import asyncio

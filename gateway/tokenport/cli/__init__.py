@@ -5,8 +5,8 @@ import gc
 
 def main() -> None:
     try:
-        # Imported here, so that Ctrl-C in the first moments prints no traceback either.
         gc.disable()
+        # Imported here, so that Ctrl-C in the first moments prints no traceback either.
         from tokenport.cli.commands import app
 
         # Modules live to the end, and a pass over them would stall every stream.

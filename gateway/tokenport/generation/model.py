@@ -147,7 +147,7 @@ class Model:
 
     def _infos(self) -> list[EngineInfo]:
         """The last that were known, while discovery finds no replica."""
-        infos = [each.engine.info for member in self._members for each in member.replicas]
+        infos = [replica.engine.info for replica in self._replicas()]
         self._last_infos = list(filter(None, infos)) or self._last_infos
         return self._last_infos
 

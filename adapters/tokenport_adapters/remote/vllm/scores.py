@@ -33,10 +33,8 @@ class ScoreReader:
         return self._scores(self._decode(taken, wire.Rows))
 
     def finish(self) -> Step:
-        choice, count = (
-            self._decode(bytes(self._rest), wire.Completion).only_choice,
-            self._scoring.next,
-        )
+        choice = self._decode(bytes(self._rest), wire.Completion).only_choice
+        count = self._scoring.next
         scores = self._scores(choice.prompt_logprobs or [])
         if self._scoring.start < len(self._prompt) != self._position:
             raise EngineError("it did not score the whole prompt")
