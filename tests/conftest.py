@@ -7,19 +7,11 @@ from tests.support.gateway import serving, smol_config
 from tests.support.parts import GPT2, SMOL, gguf, hub_model
 from tests.support.servers import llama_server, vllm_server
 from tests.support.triton import MODELS, triton_server
-from tests.support.weights import checkpoint_reference, lora_reference
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.get_closest_marker("early"))
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _other_weights_are_let_go():
-    yield
-    checkpoint_reference.cache_clear()
-    lora_reference.cache_clear()
 
 
 @pytest.fixture(scope="session", autouse=True)

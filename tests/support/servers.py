@@ -20,6 +20,8 @@ VLLM_ON_A_CPU = {
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "OMP_NUM_THREADS": "2",
     },
+    # One process fewer, each of which takes ten seconds to import vLLM.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     **{"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"},
 }
 

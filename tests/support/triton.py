@@ -79,9 +79,8 @@ class Triton:
 
     def copy_model(self, model, name, checkpoint):
         """The same model under that name, with other weights."""
-        weights = cached(f"{checkpoint.name}-numpy", partial(_export_weights, checkpoint))
         shutil.rmtree(self.repository / name, ignore_errors=True)
-        _write_model(self.repository / name, *MODELS[model], weights)
+        _write_model(self.repository / name, *MODELS[model], checkpoint)
 
     def journal(self, model):
         file = self.repository / model / "journal"
@@ -125,12 +124,13 @@ def _tensors(kind, described):
         yield f'{kind} {{ name: "{name}" data_type: TYPE_{data_type} dims: [{dims}] {optional} }}'
 
 
-def _write_model(folder, contract, max_batch_size, decoupled, inputs, outputs, weights=None):
+def _write_model(folder, contract, max_batch_size, decoupled, inputs, outputs, checkpoint):
     embeds = contract == "embed"
     code = Path(__file__).with_name("triton_embedder" if embeds else "triton_model")
     shutil.copytree(code, folder / "1")
     name, model = ("minilm-numpy", MINILM) if embeds else ("smol-numpy", SMOL)
-    weights = weights or cached(name, partial(_export_weights, hub_model(model)))
+    name = f"{checkpoint.name}-numpy" if checkpoint else name
+    weights = cached(name, partial(_export_weights, checkpoint or hub_model(model)))
     settings = {"contract": contract, "weights": weights, "journal": folder / "journal"}
     lines = [
         f'backend: "python" max_batch_size: {max_batch_size}',
@@ -146,7 +146,7 @@ def _write_model(folder, contract, max_batch_size, decoupled, inputs, outputs, w
 
 
 @contextmanager
-def triton_server(loaded, *flags):
+def triton_server(loaded, *flags, checkpoint=None):
     environment = cached("triton-0.7.0-llguidance", _install)
     server = next(environment.glob("lib/*/site-packages/pytriton/tritonserver"))
     variables = {
@@ -156,7 +156,7 @@ def triton_server(loaded, *flags):
     http, grpc = free_port(), free_port()
     with TemporaryDirectory() as name:
         for model, description in (EMBEDDERS if loaded is EMBEDDERS else MODELS).items():
-            _write_model(Path(name, model), *description)
+            _write_model(Path(name, model), *description, checkpoint)
         command = [server / "bin" / "tritonserver", "--backend-directory", server / "backends"]
         command += [
             "--model-repository",

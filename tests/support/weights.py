@@ -1,9 +1,9 @@
-"""Other weights for SmolLM2, and LoRA adapters for it, each with its reference."""
+"""Small random models with SmolLM2's tokenizer, and LoRA adapters, each with its reference."""
 
 import os
 import subprocess
 import sys
-from functools import lru_cache
+from functools import cache
 
 from tests.support.parts import (
     SMOL,
@@ -13,48 +13,61 @@ from tests.support.parts import (
     hub_model,
     llama_source,
 )
-from tests.support.reference import Reference, assert_close, reference
+from tests.support.reference import Reference, assert_close
 
 # Longer than a block of vLLM's prefix cache.
 IDS = [504, 3575, 282, 4649, 314, 7042, 28] * 20
 
 
-def _load(folder=None):
+def _load(folder):
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(folder or hub_model(SMOL), dtype="float32")
+    return AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
 
 
-def checkpoint(number):
-    """SmolLM2 with noise on every weight, its embeddings too. 0 is SmolLM2 itself."""
+def checkpoint(number, tied=True):
+    """With `tied` off it has an output head of its own, and vLLM can reload it in place."""
 
     def build(folder):
         import torch
+        from transformers import AutoConfig, AutoModelForCausalLM
 
         torch.manual_seed(number)
-        model = _load()
-        for parameter in model.parameters():
-            parameter.data += 0.01 * torch.randn_like(parameter)
-        model.save_pretrained(folder)
+        sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
+        sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
+        config = AutoConfig.from_pretrained(
+            hub_model(SMOL), **sizes, tie_word_embeddings=tied, initializer_range=0.1
+        )
+        AutoModelForCausalLM.from_config(config, dtype="float32").save_pretrained(folder)
         copy_tokenizer(SMOL, folder)
 
-    return cached(f"smol-step-{number}", build) if number else hub_model(SMOL)
+    return cached(f"{'tied' if tied else 'untied'}-{number}", build)
+
+
+def untied(number):
+    return checkpoint(number, tied=False)
+
+
+def small(**settings):
+    """A model's entry in a config, for a test that needs real engines but no sensible text."""
+    return {"source": str(checkpoint(0)), **settings}
 
 
 def checkpoint_gguf(number):
     def build(folder):
         convert_to_gguf(checkpoint(number), folder / "model.gguf")
 
-    return cached(f"smol-step-{number}-gguf", build) / "model.gguf"
+    return cached(f"tied-{number}-gguf", build) / "model.gguf"
 
 
-@lru_cache(maxsize=2)
+@cache
 def checkpoint_reference(number):
-    return Reference(checkpoint(number)) if number else reference(SMOL)
+    return Reference(checkpoint(number))
 
 
 def lora(number, base=None):
     """A folder as peft saves it, with the GGUF file that llama.cpp's converter puts beside it."""
+    base = base or checkpoint(0)
 
     def build(folder):
         import peft
@@ -70,37 +83,18 @@ def lora(number, base=None):
         source = llama_source()
         command = [sys.executable, source / "convert_lora_to_gguf.py", folder, "--outtype", "f32"]
         environment = {**os.environ, "PYTHONPATH": str(source / "gguf-py")}
-        subprocess.run([*command, "--base", base or hub_model(SMOL)], env=environment, check=True)
+        subprocess.run([*command, "--base", base], env=environment, check=True)
 
-    return cached(f"{base.name if base else 'smol'}-lora-{number}", build)
+    return cached(f"{base.name}-lora-{number}", build)
 
 
-@lru_cache(maxsize=2)
+@cache
 def lora_reference(adapter, base=None):
     import peft
 
-    adapted = Reference(base or hub_model(SMOL))
+    adapted = Reference(base or checkpoint(0))
     adapted.model = peft.PeftModel.from_pretrained(adapted.model, adapter).eval()
     return adapted
-
-
-def untied(number):
-    """A small random model with an output head of its own, which vLLM can reload in place."""
-
-    def build(folder):
-        import torch
-        from transformers import AutoConfig, AutoModelForCausalLM
-
-        torch.manual_seed(number)
-        sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
-        sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
-        config = AutoConfig.from_pretrained(
-            hub_model(SMOL), **sizes, tie_word_embeddings=False, initializer_range=0.1
-        )
-        AutoModelForCausalLM.from_config(config, dtype="float32").save_pretrained(folder)
-        copy_tokenizer(SMOL, folder)
-
-    return cached(f"untied-{number}", build)
 
 
 def assert_scores(gateway, expected, version=None, **fields):

@@ -8,26 +8,25 @@ import pytest
 
 from tests.support.gateway import attached, run_cli, smol_config
 from tests.support.http import ADMIN_KEY, COMPLETIONS, events, joined, wait_until
-from tests.support.parts import SMOL, gguf
-from tests.support.reference import assert_close, reference
+from tests.support.parts import SMOL, hub_model
+from tests.support.reference import assert_close
 from tests.support.weights import (
     IDS,
     assert_scores,
     checkpoint,
     checkpoint_gguf,
+    checkpoint_reference,
     lora,
     lora_reference,
     results,
-    untied,
+    small,
 )
-
-pytestmark = pytest.mark.early
 
 
 @pytest.fixture(scope="module")
 def gateway():
-    replicas = [{"name": "torch"}, {"name": "gguf", "source": str(gguf(SMOL))}]
-    with attached(*replicas, model={"loras": {"a": str(lora(1))}}, admin_key=ADMIN_KEY) as each:
+    replicas = [{"name": "torch"}, {"name": "gguf", "source": str(checkpoint_gguf(0))}]
+    with attached(*replicas, model=small(loras={"a": str(lora(1))}), admin_key=ADMIN_KEY) as each:
         yield each
 
 
@@ -37,11 +36,17 @@ def replica(request):
 
 
 def test_scores_are_pefts_and_no_prefix_crosses_adapters(gateway, replica):
-    assert abs(lora_reference(lora(1)).scores(IDS) - reference(SMOL).scores(IDS)).max() > 0.1
+    assert (
+        abs(lora_reference(lora(1)).scores(IDS) - checkpoint_reference(0).scores(IDS)).max() > 0.1
+    )
     assert set(results(gateway.admin("models/smol/loras/b", source=str(lora(2)))).values()) == {
         "updated"
     }
-    expected = {":a": lora_reference(lora(1)), "": reference(SMOL), ":b": lora_reference(lora(2))}
+    expected = {
+        ":a": lora_reference(lora(1)),
+        "": checkpoint_reference(0),
+        ":b": lora_reference(lora(2)),
+    }
     for name, model in expected.items():
         assert_scores(gateway, model, model=f"smol{name}@{replica}")
     fields = {"sampling_params": {"max_new_tokens": 3}, "return_logprob": True}
@@ -60,7 +65,7 @@ def test_scores_are_pefts_and_no_prefix_crosses_adapters(gateway, replica):
 def test_an_open_stream_keeps_its_adapter_through_a_replacement_and_a_removal(gateway, replica):
     path, model = "models/smol/loras/c", f"smol:c@{replica}"
     assert results(gateway.admin(path, source=str(lora(1))))
-    fields = {"max_tokens": 60, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
+    fields = {"max_tokens": 1000, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
     with gateway.open_stream(COMPLETIONS, model=model, prompt=IDS, **fields) as response:
         stream = events(response)
         first = next(stream)
@@ -74,7 +79,7 @@ def test_an_open_stream_keeps_its_adapter_through_a_replacement_and_a_removal(ga
     expected = lora_reference(lora(1)).scores(IDS + choice["token_ids"])
     assert_close(choice["logprobs"]["token_logprobs"], expected[len(IDS) - 1 :])
     assert gateway.admin(path, method="DELETE").status_code == 404
-    assert_scores(gateway, reference(SMOL), model=f"smol@{replica}")
+    assert_scores(gateway, checkpoint_reference(0), model=f"smol@{replica}")
 
 
 def test_a_client_can_name_only_a_registered_adapter(gateway):
@@ -103,7 +108,7 @@ def test_a_bad_adapter_changes_nothing_and_one_for_some_replicas_is_routed(gatew
     os.utime(next((tmp_path / "saved-over").glob("*.gguf")), (0, 0))
     assert "older than" in refusal(tmp_path / "saved-over")
     assert "adapter_config.json" in refusal(checkpoint(1))
-    assert "no replica can load it" in refusal(lora(1, untied(0)))
+    assert "no replica can load it" in refusal(lora(1, hub_model(SMOL)))
     shutil.copytree(folder, spoilt := tmp_path / "spoilt")
     config = json.loads((folder / "adapter_config.json").read_text())
     for change, cause in [
@@ -115,7 +120,7 @@ def test_a_bad_adapter_changes_nothing_and_one_for_some_replicas_is_routed(gatew
         assert cause in refusal(spoilt)
     for name in ("torch", "gguf"):
         assert_scores(gateway, lora_reference(lora(1)), model=f"smol:a@{name}")
-        assert_scores(gateway, reference(SMOL), model=f"smol@{name}")
+        assert_scores(gateway, checkpoint_reference(0), model=f"smol@{name}")
 
 
 def test_adapters_outlast_a_crash_and_an_update_and_follow_a_reload(gateway):
@@ -130,11 +135,11 @@ def test_adapters_outlast_a_crash_and_an_update_and_follow_a_reload(gateway):
 
     only = {
         "name": "gguf",
-        "source": str(gguf(SMOL)),
+        "source": str(checkpoint_gguf(0)),
         "loras": {"z": str(next(lora(2).glob("*.gguf")))},
     }
     gateway.rewrite_config(
-        smol_config(only, model={"loras": {"z": str(lora(1))}}, admin_key=ADMIN_KEY)
+        smol_config(only, model=small(loras={"z": str(lora(1))}), admin_key=ADMIN_KEY)
     )
     assert gateway.admin("reload").status_code == 200
     assert_scores(gateway, lora_reference(lora(2), checkpoint(1)), "1", model="smol:z")
@@ -142,7 +147,7 @@ def test_adapters_outlast_a_crash_and_an_update_and_follow_a_reload(gateway):
 
 
 def test_a_bad_adapter_in_the_config_stops_the_gateway_with_the_cause(tmp_path):
-    config = smol_config({"source": str(gguf(SMOL))}, model={"loras": {"a": "./gone"}})
+    config = smol_config({"source": str(checkpoint_gguf(0))}, model=small(loras={"a": "./gone"}))
     (tmp_path / "c.yaml").write_text(json.dumps(config))
     result = run_cli("serve", "--config", tmp_path / "c.yaml", "--port", 0)
     assert result.returncode == 1

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.gateway import attached
 from tests.support.http import ADMIN_KEY, COMPLETIONS, wait_until
-from tests.support.parts import GPT2, SMOL, T5, gguf, hub_model
+from tests.support.parts import GPT2, T5, gguf, hub_model
 from tests.support.reference import assert_close
 from tests.support.triton import triton_server
 from tests.support.weights import (
@@ -23,20 +23,19 @@ from tests.support.weights import (
     checkpoint_reference,
     lora,
     results,
+    small,
 )
 from tokenport_adapters.checkpoints import inspect_checkpoint
 from tokenport_adapters.registry import ReplicaSpec
-
-pytestmark = pytest.mark.early
 
 WEIGHTS = "models/smol/weights"
 
 
 def both():
-    gguf_replica = {"name": "gguf", "source": str(gguf(SMOL)), "tags": ["edge"]}
+    gguf_replica = {"name": "gguf", "source": str(checkpoint_gguf(0)), "tags": ["edge"]}
     replicas = [{"name": "torch"}, gguf_replica]
     replicas[0]["options"], replicas[1]["options"] = {"threads": 1}, {"n_threads": 1}
-    return attached(*replicas, admin_key=ADMIN_KEY)
+    return attached(*replicas, model=small(), admin_key=ADMIN_KEY)
 
 
 @pytest.fixture(scope="module")
@@ -82,8 +81,8 @@ def test_under_traffic_no_request_fails_and_each_reply_is_of_the_version_that_it
         # As a trainer would that saves every step under one name.
         with (folder / "model.safetensors").open("r+b") as one, file.open("r+b") as other:
             for opened in (one, other):
-                opened.seek(50_000_000)
-                opened.write(bytes(200_000_000))
+                opened.seek(5_000_000)
+                opened.write(bytes(20_000_000))
         for name in ("torch", "gguf"):
             assert_scores(gateway, checkpoint_reference(1), "1", model=f"smol@{name}")
         for worker in gateway.workers():
@@ -122,7 +121,7 @@ def edit_config(**changes):
 
 def cut_short(folder, name="model.safetensors"):
     with (folder / name).open("rb") as whole:
-        data = whole.read(30_000_000)
+        data = whole.read(3_000_000)
     (folder / name).unlink()
     (folder / name).write_bytes(data)
 
@@ -145,14 +144,14 @@ NORM = "model.norm.weight"
 )
 def test_a_bad_folder_is_found_before_any_replica_is_touched(untouched, tmp_path, spoil, cause):
     (folder := tmp_path / "step").mkdir()
-    for file in hub_model(SMOL).glob("*.*"):
+    for file in checkpoint(0).glob("*.*"):
         (folder / file.name).symlink_to(file)
     spoil(folder)
     assert_refused(untouched, cause, source=str(folder))
 
 
 def test_so_is_another_model_an_adapter_or_a_bad_gguf_file(untouched, tmp_path):
-    (tmp_path / "cut.gguf").symlink_to(gguf(SMOL))
+    (tmp_path / "cut.gguf").symlink_to(checkpoint_gguf(0))
     cut_short(tmp_path, "cut.gguf")
     good = {"source": str(checkpoint(1))}
     assert_refused(untouched, "another model", source=str(hub_model(GPT2)))
@@ -181,7 +180,7 @@ def test_a_model_that_transformers_saves_in_another_layout_is_still_the_same(nam
 def test_weights_that_load_and_then_overflow_fail_the_probe_and_the_old_ones_return(
     untouched, tmp_path
 ):
-    shutil.copytree(hub_model(SMOL), folder := tmp_path / "step")
+    shutil.copytree(checkpoint(0), folder := tmp_path / "step")
     edit_tensors(lambda tensors: tensors[NORM].fill_(3e38))(folder)
     response = untouched.admin(WEIGHTS, source=str(folder), version=1)
     assert response.status_code == 502
@@ -193,9 +192,9 @@ def test_weights_that_load_and_then_overflow_fail_the_probe_and_the_old_ones_ret
 
 @pytest.mark.parametrize("scheme", ["grpc", "http"])
 def test_triton_unloads_and_loads_from_its_own_repository(scheme):
-    with triton_server(["engine"]) as server:
+    with triton_server(["engine"], checkpoint=checkpoint(0)) as server:
         replica = {"engine": "triton", "url": getattr(server, scheme), "model": "engine"}
-        with attached(replica, admin_key=ADMIN_KEY) as gateway:
+        with attached(replica, model=small(), admin_key=ADMIN_KEY) as gateway:
             for source in (str(checkpoint(1)), "nonesuch"):
                 assert_refused(gateway, "repository", source=source)
             server.copy_model("engine", "next", checkpoint(1))

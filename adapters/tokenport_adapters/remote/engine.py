@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Hashable
 from contextlib import aclosing, asynccontextmanager, suppress
 from functools import cached_property
 from hashlib import blake2b
@@ -13,6 +13,7 @@ from tokenport_adapters.guide import Guide, Lexicon, Pieces
 from tokenport_adapters.protocol import Codec, EngineInfo, Job, Status, Step
 from tokenport_adapters.registry import ReplicaSpec
 from tokenport_adapters.remote.progress import Progress
+from tokenport_adapters.remote.turns import Turns
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,8 @@ _WAIT_AFTER_MISMATCH_SECONDS = 10.0
 class RemoteEngine(ABC):
     local = False
     codec: Codec
+    turns: Turns | None = None
+    """For a server that must not have jobs of different kinds in one batch."""
 
     def __init__(self, spec: ReplicaSpec, capabilities: frozenset[str]) -> None:
         self.spec, self.capabilities = spec, capabilities
@@ -58,6 +61,9 @@ class RemoteEngine(ABC):
     def out_of_range(self, job: Job) -> dict[str, str]:
         return {}
 
+    def kind_of(self, job: Job) -> Hashable:
+        return None
+
     async def guide(self, job: Job) -> Guide:
         return await asyncio.to_thread(lambda: Guide(self._lexicon, job))
 
@@ -87,8 +93,15 @@ class RemoteEngine(ABC):
     async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
         assert self.info
         progress = Progress(job, self.info.vocab_size)
+        turn = self.turns.join(self.kind_of(job)) if self.turns else None
         try:
+            if turn and not turn.is_clear:
+                yield Step(queued=True)
+                await turn.has_come.wait()
             yield Step()
+            if turn and not turn.is_clear:
+                await self._outlast_cancelled()
+                turn.is_clear = True
             if job.pooling:
                 yield await self.embed(job)
                 return
@@ -106,6 +119,14 @@ class RemoteEngine(ABC):
         except EngineError:
             self._doubted.set()
             raise
+        finally:
+            if self.turns and turn:
+                self.turns.leave(turn)
+
+    async def _outlast_cancelled(self) -> None:
+        """A sequence that was cancelled may run a step more. One token later, it is gone."""
+        async for _ in self.sample(Job([0], 1, at_once=True)):
+            pass
 
     async def _watch(self) -> None:
         while True:

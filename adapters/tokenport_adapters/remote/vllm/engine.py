@@ -1,12 +1,13 @@
 """A running vLLM server, through `/v1/completions` with ids in and out."""
 
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Hashable
 from contextlib import aclosing
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
+from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from tokenport_adapters.embedding import embedded
 from tokenport_adapters.errors import EngineError, EngineUnavailable, LoadError
@@ -22,6 +23,7 @@ from tokenport_adapters.registry import ReplicaSpec
 from tokenport_adapters.remote import vocabulary
 from tokenport_adapters.remote.engine import RemoteEngine
 from tokenport_adapters.remote.http import HttpClient
+from tokenport_adapters.remote.turns import Turns
 from tokenport_adapters.remote.vllm import forcing, grammars, media, sampling, wire
 from tokenport_adapters.remote.vllm.loras import Loras
 from tokenport_adapters.remote.vllm.scores import ScoreReader
@@ -52,14 +54,22 @@ def capabilities(mode: sampling.ServerMode) -> frozenset[str]:
     return _ALWAYS.union(sampling.logprob_capabilities(mode), scoring)
 
 
+class VllmOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    max_logprobs: PositiveInt = 20
+    mix_loras: bool = False
+
+
 class VllmEngine(RemoteEngine):
-    def __init__(self, spec: ReplicaSpec, max_logprobs: int, precision: str = "unknown") -> None:
+    def __init__(self, spec: ReplicaSpec, options: VllmOptions, precision: str = "unknown") -> None:
         super().__init__(spec, capabilities("processed"))
         self._http = HttpClient(spec)
-        self._max_logprobs, self._precision = max_logprobs, precision
+        self._max_logprobs, self._precision = options.max_logprobs, precision
+        self.turns = None if options.mix_loras else Turns("base")
         self._mode: sampling.ServerMode = "raw"
         self._model = ""
-        self.versions, self._loras = Versions(self._http), Loras(self._http)
+        self.versions, self._loras = Versions(self._http), Loras(self._http, options.mix_loras)
 
     async def close(self) -> None:
         await super().close()
@@ -100,6 +110,18 @@ class VllmEngine(RemoteEngine):
         if not self.versions.are_kept:
             return steps
         return self.versions.confirmed(steps, self.info.weight_version, self._doubted.set)
+
+    def kind_of(self, job: Job) -> Hashable:
+        """Works round two faults of LoRA on a CPU, since no route tells that build from the others.
+
+        An adapter is applied to the base sequences beside it too, and scoring a prompt beside any
+        other sequence kills the server.
+        """
+        if self._loras.are_enabled:
+            scores = job.scoring and job.scoring.start < len(job.prompt)
+            if scores or (job.grammar and grammars.needs_rescoring(job)):
+                return object()
+        return "adapters" if job.lora else "base"
 
     async def inspect_weights(self, source: str) -> Files:
         return await self.versions.inspect(source, self.spec, is_known=self.status.state == "ready")

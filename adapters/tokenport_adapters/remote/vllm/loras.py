@@ -7,12 +7,15 @@ from tokenport_adapters.checkpoints import inspect_adapter
 from tokenport_adapters.errors import LoadError
 from tokenport_adapters.remote.http import HttpClient, StatusError
 from tokenport_adapters.remote.vllm.wire import Card, Cards
+from tokenport_adapters.tensor_files import read_shapes
 from tokenport_adapters.updates import Files, Unsuitable
 
 
 class Loras:
-    def __init__(self, http: HttpClient) -> None:
-        self._http = http
+    def __init__(self, http: HttpClient, takes_any: bool) -> None:
+        self._http, self._takes_any = http, takes_any
+        self.are_enabled = False
+        """Whether the server is known to have been started for adapters."""
         self._added: set[str] = set()
         self.losses = 0
         """How often adapters have gone missing, as after a restart that no health check saw."""
@@ -24,10 +27,17 @@ class Loras:
         if lost := (expected & self._added) - {card.id for card in cards}:
             self._added -= lost
             self.losses += 1
+        self.are_enabled |= any(card.parent for card in cards)
         return cards
 
     async def inspect(self, source: str) -> Files:
         files = await asyncio.to_thread(inspect_adapter, source)
+        names = read_shapes([Path(files.path, "adapter_model.safetensors")])
+        if not self._takes_any and any("lm_head.lora_" in name for name in names):
+            raise Unsuitable(
+                "vLLM on a CPU would apply its lm_head weights to the base model too; on a GPU, "
+                "set the option mix_loras"
+            )
         # The server downloads from the hub by itself.
         return files if Path(source).is_dir() else Files(source)
 
@@ -51,6 +61,7 @@ class Loras:
                     ) from error
                 raise
         self._added.add(key)
+        self.are_enabled = True
 
     async def remove(self, key: str) -> None:
         self._added.discard(key)

@@ -10,14 +10,14 @@ import sys
 from typing import Any, Self
 
 from msgspec.structs import replace
-from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from tokenport_adapters.checkpoints import inspect_checkpoint
 from tokenport_adapters.errors import EngineError, LoadError
 from tokenport_adapters.protocol import Codec, Status
 from tokenport_adapters.registry import ReplicaSpec, require_extra
 from tokenport_adapters.remote.keeper import KeptProcess
-from tokenport_adapters.remote.vllm.engine import VllmEngine
+from tokenport_adapters.remote.vllm.engine import VllmEngine, VllmOptions
 from tokenport_adapters.updates import Files
 
 log = logging.getLogger(__name__)
@@ -25,18 +25,15 @@ log = logging.getLogger(__name__)
 _MODULE = ["-m", "vllm.entrypoints.openai.api_server"]
 _SET_BY_THE_GATEWAY = {"model", "host", "port", "uds", "api_key", "served_model_name"}
 _LONGEST_PAUSE = 60.0
-# On a CPU, vLLM applies its last slot to base sequences that share a batch with an adapter's.
-_LORA_SLOTS = 8
 
 
-class OwnedVllmOptions(BaseModel):
+class OwnedVllmOptions(VllmOptions):
     """Any other key becomes one of vLLM's flags, which vLLM itself checks as it starts."""
 
     model_config = ConfigDict(extra="allow", frozen=True, coerce_numbers_to_str=True)
 
     command: str | list[str] | None = None
-    env: dict[str, str] = {}
-    max_logprobs: PositiveInt = 20
+    env: dict[str, str] = Field(default={})
 
     @model_validator(mode="after")
     def _leaves_the_address_alone(self) -> Self:
@@ -54,8 +51,6 @@ def command_line(spec: ReplicaSpec, options: OwnedVllmOptions, port: int) -> lis
     flags |= {"enable_lora": spec.with_loras or None}
     flags |= {"mm_processor_kwargs": dict(spec.processor_options) or None}
     flags |= {name.replace("-", "_"): value for name, value in (options.model_extra or {}).items()}
-    if flags["enable_lora"]:
-        flags.setdefault("max_loras", flags.get("max_cpu_loras", _LORA_SLOTS))
     flags |= {"revision": None} if spec.is_update else {}
     flags |= {"max_logprobs": options.max_logprobs, "host": "127.0.0.1", "port": port}
     # `vllm serve` takes the model as an argument, and the module takes it as a flag.
@@ -92,13 +87,14 @@ class OwnedVllmEngine(VllmEngine):
         key, flags = secrets.token_hex(16), options.model_extra or {}
         precision = str(flags.get("quantization") or flags.get("dtype") or "unknown")
         attached = replace(spec, url=f"http://127.0.0.1:{port}", api_key=key)
-        super().__init__(attached, options.max_logprobs, precision)
+        super().__init__(attached, options, precision)
         self.status = Status("loading")
         self._options, self._port = options, port
         self._weights = spec, Files.at(spec.source)
         self._environment = {**options.env, "VLLM_API_KEY": key}
         if "--enable-lora" in command_line(spec, options, port):
             self._environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+            self._loras.are_enabled = True
         self._process: KeptProcess | None = None
         self._supervisor: asyncio.Task[None] | None = None
 
