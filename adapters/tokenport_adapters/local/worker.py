@@ -5,6 +5,7 @@ import logging
 import os
 import pkgutil
 from contextlib import suppress
+from functools import cache
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any
@@ -46,6 +47,17 @@ def _listen(channel: Channel, inbox: SimpleQueue[list[Command]]) -> None:
     except Exception:
         logging.exception("a command could not be read")
     os._exit(0)
+
+
+@cache
+def _import_loader(path: str) -> Any:
+    """Collecting garbage is a third of the time that torch takes to import, and finds none."""
+    gc.disable()
+    try:
+        return pkgutil.resolve_name(path)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class Worker:
@@ -96,7 +108,7 @@ class Worker:
         self._runner = self._scheduler = None
         gc.collect()
         self._toolkit.processors = import_processors(load.spec.logits_processors)
-        self._runner = pkgutil.resolve_name(load.loader)(load.spec)
+        self._runner = _import_loader(load.loader)(load.spec)
         if load.spec.task == "embed":
             self._scheduler = EmbeddingScheduler(self._runner, self._channel.send)
         else:
