@@ -8,7 +8,8 @@ from typing import Any
 import yaml
 
 from tokenport import validation
-from tokenport.config import Config, ConfigError, is_inline_template, parse_config
+from tokenport.config import Config, is_inline_template
+from tokenport.config_check import ConfigError, parse_config
 
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
 _TEXT_TAG = "tag:yaml.org,2002:str"

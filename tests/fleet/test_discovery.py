@@ -12,7 +12,7 @@ from tests.support.gateway import attached, free_port, smol_config
 from tests.support.http import COMPLETIONS, events, joined, wait_until
 from tests.support.proxy import Proxy
 from tests.support.scripted import in_a_thread
-from tokenport.config import parse_config
+from tokenport.config_check import parse_config
 
 HOST = "engines.test"
 

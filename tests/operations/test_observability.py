@@ -10,7 +10,7 @@ from tests.support.gateway import attached
 from tests.support.http import CHAT, COMPLETIONS, user, wait_until
 from tests.support.scripted import END, TOKEN, playing, scripted_config, scripted_gateway
 from tokenport.api.service import Service
-from tokenport.config import parse_config
+from tokenport.config_check import parse_config
 from tokenport_adapters.errors import EngineError
 
 TRACE_ID = "4bf92f3577b34da6a3ce929d0e0e4736"

@@ -10,7 +10,7 @@ from tests.support.gateway import attached, has_ended, smol_config
 from tests.support.http import ADMIN_KEY, COMPLETIONS, events, joined, user, wait_until
 from tests.support.parts import SMOL, gguf, hub_model
 from tests.support.scripted import END, TOKEN, in_a_thread, playing, scripted_config
-from tokenport.config import parse_config
+from tokenport.config_check import parse_config
 from tokenport.config_file import load_config
 from tokenport_adapters.errors import EngineUnavailable
 

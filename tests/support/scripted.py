@@ -16,7 +16,7 @@ from tests.support.http import Client, wait_until
 from tests.support.parts import SMOL, hub_model
 from tokenport.api.service import Service
 from tokenport.app import create_server, serve
-from tokenport.config import parse_config
+from tokenport.config_check import parse_config
 from tokenport_adapters.capabilities import CAPABILITIES
 from tokenport_adapters.protocol import EngineInfo, Logprob, Status, Step
 from tokenport_adapters.registry import Adapter

@@ -15,7 +15,8 @@ import uvloop
 from tokenport import app
 from tokenport.api.service import Service
 from tokenport.cli.failure import fail
-from tokenport.config import Config, ConfigError, parse_config
+from tokenport.config import Config
+from tokenport.config_check import ConfigError, parse_config
 from tokenport.config_file import ConfigFileError, load_config, parse_option
 from tokenport_adapters.errors import LoadError
 
