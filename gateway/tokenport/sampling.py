@@ -122,6 +122,10 @@ class GenerationFields(SamplingFields, SchedulingFields):
         """How many sequences are sampled for each prompt."""
         return self.best_of or self.n
 
+    @property
+    def keeps_the_best(self) -> bool:
+        return self.candidates > self.n
+
     @model_validator(mode="after")
     def _check_counts(self) -> Self:
         self._alias("num_return_sequences", "n")

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from tokenport.generation.output import OutputReader
-from tokenport.generation.prepare import Plan, Wanted
+from tokenport.generation.plan import Plan, Wanted
 from tokenport.generation.prompts import Prompt
 from tokenport.sampling import GenerationFields
 from tokenport.text.stop import StopFilter

@@ -30,7 +30,7 @@ async def resume(exchange: Exchange) -> None:
 
 def _set_draining(exchange: Exchange, draining: bool) -> replies.ReplicaCard:
     path = exchange.path_params
-    model = exchange.find(path["name"]).model
+    model = exchange.claims.find(path["name"]).model
     replicas = {replica.name: replica for replica in model.pool.replicas}
     if (replica := replicas.get(path["replica"])) is None:
         message = f"Model '{model.name}' has no replica '{shorten(path['replica'])}'"

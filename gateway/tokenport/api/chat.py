@@ -21,8 +21,9 @@ from tokenport.generation.dialogue import Dialogue
 from tokenport.generation.limits import check_alternatives, check_sequences
 from tokenport.generation.model import Model
 from tokenport.generation.output import Delta
-from tokenport.generation.prepare import Plan, prepare
-from tokenport.generation.prompts import Prompt, chat_prompt
+from tokenport.generation.plan import Plan
+from tokenport.generation.prepare import prepare
+from tokenport.generation.prompts import chat_prompt, with_pictures
 from tokenport.media.images import Picture
 from tokenport.text.grammar.check import GrammarChecker
 from tokenport.text.reply.calls import Call
@@ -30,7 +31,7 @@ from tokenport.text.reply.calls import Call
 
 async def chat(exchange: Exchange, request: ChatRequest) -> None:
     """Write the next message of a conversation."""
-    target = exchange.hold(request.model)
+    target = exchange.claims.hold(request.model)
     images, config = image_urls(request.messages), exchange.service.config
     pictures: list[Picture] = []
     if images:
@@ -38,7 +39,7 @@ async def chat(exchange: Exchange, request: ChatRequest) -> None:
     work = partial(_plan, target, request, pictures, exchange.service.grammars)
     blocks = bool(request.constrained_by or pictures)
     plan = await exchange.prepare(target, work, request.candidates, blocks)
-    lease = await exchange.admit(target, plan.demands, request.weight_version)
+    lease = await exchange.claims.admit(target, plan.demands, request.weight_version)
     await ChatResponder(target, request, plan, lease).send(exchange)
 
 
@@ -56,9 +57,7 @@ def _plan(
     must_fit = request.truncate_prompt_tokens is None
     tokens = Dialogue(model, chat, "messages", must_fit).tokens(request.ending)
     prompt = chat_prompt(model, tokens.ids, "messages", request.add_special_tokens)
-    if pictures:
-        ids, media = model.images.place(prompt.ids, pictures, "messages")
-        prompt = Prompt(ids, prompt.param, media=media)
+    prompt = with_pictures(model, prompt, pictures)
     wanted = request.wanted(request.top_logprobs if request.logprobs else None)
     continued = chat.messages[-1]["content"] if request.continue_final_message else None
     shape = reply_shape(model, request, tokens.last_text, continued)

@@ -16,7 +16,8 @@ from tokenport.api.spelling import value_of
 from tokenport.generation.catalog import Target
 from tokenport.generation.limits import check_alternatives, check_sequences
 from tokenport.generation.output import Delta
-from tokenport.generation.prepare import Plan, prepare
+from tokenport.generation.plan import Plan
+from tokenport.generation.prepare import prepare
 from tokenport.generation.prompts import id_prompt, text_prompt
 from tokenport.text.grammar.check import GrammarChecker
 from tokenport.text.tokenizer import Text
@@ -27,10 +28,10 @@ _USUAL_MAX_TOKENS = 16
 
 async def complete(exchange: Exchange, request: CompletionRequest) -> None:
     """Continue a prompt, or each of a list of prompts."""
-    target = exchange.hold(request.model)
+    target = exchange.claims.hold(request.model)
     work = partial(_plan, target, request, exchange.service.grammars)
     plan = await exchange.prepare(target, work, request.candidates, bool(request.constrained_by))
-    lease = await exchange.admit(target, plan.demands, request.weight_version)
+    lease = await exchange.claims.admit(target, plan.demands, request.weight_version)
     await CompletionResponder(target, request, plan, lease).send(exchange)
 
 

@@ -19,7 +19,7 @@ def reply_shape(
     """None for a reply that is plain text. `continued` is the message that it goes on with."""
     reasoning = model.text.reasoning_format
     phase: Phase = phase_after(prompt, continued, reasoning) if reasoning else "answering"
-    if not (request.tools and (names := frozenset(each.name for each in request.callable))):
+    if not (names := frozenset(each.name for each in request.callable)):
         return ReplyShape(reasoning, phase) if reasoning else None
     if model.text.tool_format is None:
         raise ApiError(

@@ -14,12 +14,12 @@ from tokenport_adapters.protocol import Job
 
 async def embeddings(exchange: Exchange, request: EmbeddingRequest) -> None:
     """Embed a text, or each of a list of texts."""
-    target = exchange.hold(request.model, "embed")
+    target = exchange.claims.hold(request.model, "embed")
     model, settings = target.model, target.model.text.embedding
     assert settings
     check_dimensions(request.dimensions, model.text.architecture.get("hidden_size"))
     jobs = await exchange.prepare(target, lambda: _jobs(model, request))
-    lease = await exchange.admit(target, jobs, request.weight_version)
+    lease = await exchange.claims.admit(target, jobs, request.weight_version)
     results = await embed(jobs, lease)
 
     def render(index: int, result: Embedding) -> replies.EmbeddedInput:

@@ -71,7 +71,7 @@ class Endpoint:
             message = f"The gateway failed; its log has the cause, under {exchange.request_id}."
             await exchange.fail(ApiError(message, code="internal_error", status=500))
         finally:
-            await exchange.release()
+            await exchange.claims.release()
             if first.access != "open":
                 exchange.record.publish(self.service.metrics, self.service.request_log)
 
@@ -83,11 +83,12 @@ class Endpoint:
         if operation.access == "open":
             await operation.handler(exchange)
             return
-        exchange.authenticate(as_admin=operation.access == "admin")
+        authorization = exchange.received.get("authorization", "")
+        exchange.claims.authenticate(authorization, as_admin=operation.access == "admin")
         if self.service.refusing:
             raise shutting_down()
         if operation.body and not operation.unlimited:
-            await exchange.enter_limits()
+            await exchange.claims.enter_limits()
         await self._run_until_ended(operation, exchange, closed)
 
     async def _run_until_ended(

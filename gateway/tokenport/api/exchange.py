@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from starlette.types import Receive, Scope, Send
 
-from tokenport.access.allowance import Allowance
 from tokenport.api.body import Body, parse_body, read_body
+from tokenport.api.claims import Claims
 from tokenport.api.record import Record
 from tokenport.api.replies import ErrorDetail, ErrorReply
 from tokenport.api.service import Service
@@ -17,11 +17,7 @@ from tokenport.api.slices import HOLE, JsonWriter
 from tokenport.api.tracing import read_trace, trace_id
 from tokenport.errors import ApiError
 from tokenport.generation.catalog import Target
-from tokenport.routing.demand import Placement
-from tokenport.routing.desired import Lora
-from tokenport.routing.lease import Lease
-from tokenport.routing.pool import Pool
-from tokenport_adapters.protocol import Job, Task, trace_headers
+from tokenport_adapters.protocol import trace_headers
 
 T = TypeVar("T")
 
@@ -38,59 +34,23 @@ class Exchange:
         self.service = service
         self.path_params: dict[str, str] = scope.get("path_params", {})
         # Backwards, so that of two with one name the first counts.
-        self._received = {k.decode(): v.decode("latin-1") for k, v in reversed(scope["headers"])}
-        trace = read_trace(self._received)
+        self.received = {k.decode(): v.decode("latin-1") for k, v in reversed(scope["headers"])}
+        trace = read_trace(self.received)
         trace_headers.set(tuple(trace.items()))
         self.request_id = trace["x-request-id"]
         self.headers = {"x-request-id": self.request_id}
         self.record = Record(self.request_id, route, trace_id(trace))
-        self.allowed_models: list[str] | None = None
-        self._allowance: Allowance | None = None
-        self._pool: Pool | None = None
-        self._loras: list[Lora] = []
+        self.claims = Claims(service, self.record)
         self._receive, self._send, self._json = receive, send, JsonWriter()
-        self._large = self._streaming = self._released = False
-
-    def authenticate(self, as_admin: bool) -> None:
-        keyring, authorization = self.service.keyring, self._received.get("authorization", "")
-        if as_admin:
-            keyring.check_admin(authorization)
-        elif key := keyring.identify(authorization):
-            self.record.key, self.allowed_models = key.name, key.models
-            self._allowance = Allowance(self.service.limiter, key)
-
-    async def enter_limits(self) -> None:
-        if self._allowance:
-            await self._allowance.enter()
+        self._large = self._streaming = False
 
     async def body(self, kind: type[Body]) -> Body:
         config = self.service.config
-        data = await read_body(self._receive, self._received, config.limits.max_body_bytes)
+        data = await read_body(self._receive, self.received, config.limits.max_body_bytes)
         self._large = len(data) > _SMALL_BODY_BYTES
         if self._large:
             return await asyncio.to_thread(parse_body, data, kind, config)
         return parse_body(data, kind, config)
-
-    def find(self, name: str | None) -> Target:
-        target = self.service.catalog.find(name, self.allowed_models)
-        self.record.model = target.model.name
-        return target
-
-    def hold(self, name: str | None, task: Task | None = "generate") -> Target:
-        """A loaded model, which no reload closes before this request has ended."""
-        target = self.find(name)
-        if task:
-            target.check_task(task)
-        target.check_loaded()
-        self._pool = target.model.pool
-        self._pool.users += 1
-        if target.lora:
-            self.hold_lora(target.lora)
-        return target
-
-    def hold_lora(self, lora: Lora) -> None:
-        lora.users += 1
-        self._loras.append(lora)
 
     async def prepare(
         self, target: Target, work: Callable[[], T], sequences: int = 1, blocks: bool = False
@@ -103,33 +63,6 @@ class Exchange:
         result = work()
         await asyncio.sleep(0)
         return result
-
-    async def admit(
-        self, target: Target, jobs: list[Job], version: str | int | None, session: str | None = None
-    ) -> Lease:
-        placement = Placement(target.label, None if version is None else str(version), session)
-        lease = self.record.lease = Lease(target.model.pool, jobs, placement, self.record.arrived)
-        if self._allowance:
-            await self._allowance.charge_prompt(lease.demand.prompt_tokens)
-        if approximated := lease.demand.approximated:
-            self.headers["x-tokenport-approximated"] = ", ".join(sorted(approximated))
-        return lease
-
-    async def release(self) -> None:
-        """Before the reply's last byte, so that the client's next request finds its place free."""
-        if self._released:
-            return
-        self._released, lease = True, self.record.lease
-        if lease:
-            lease.close()
-        if self._pool:
-            self._pool.users -= 1
-        for lora in self._loras:
-            lora.users -= 1
-        if self._allowance:
-            await self._allowance.settle(
-                lease.prompt_tokens + lease.generated_tokens if lease else 0
-            )
 
     async def reply(self, content: object, status: int = 200) -> None:
         parts = await self._json.fill(self._json.outline(content))
@@ -169,7 +102,7 @@ class Exchange:
         await self.reply(content, error.status)
 
     async def _reply(self, parts: deque[bytes], content_type: str, status: int) -> None:
-        await self.release()
+        await self.claims.release()
         length = str(sum(map(len, parts)))
         await self._start(status, {"content-type": content_type, "content-length": length})
         last = parts.pop()
@@ -185,11 +118,11 @@ class Exchange:
         if self.service.stopping:
             # So that the client's next request reaches another gateway.
             headers["connection"] = "close"
-        headers |= self.headers | (self._allowance.headers() if self._allowance else {})
+        headers |= self.headers | self.claims.headers()
         pairs = [(key.encode(), value.encode()) for key, value in headers.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": pairs})
 
     async def _end(self, body: bytes, status: int) -> None:
-        await self.release()
+        await self.claims.release()
         await self._send({"type": _BODY, "body": body})
         self.record.status = status

@@ -23,7 +23,7 @@ from tokenport_adapters.protocol import Job, Scoring
 
 async def logprobs(exchange: Exchange, request: LogprobsRequest) -> None:
     """Score given text, token ids or conversations."""
-    target = exchange.hold(request.model)
+    target = exchange.claims.hold(request.model)
     model = target.model
     check_alternatives(request.top_logprobs, model.limits, "top_logprobs")
     passages = await exchange.prepare(
@@ -31,7 +31,7 @@ async def logprobs(exchange: Exchange, request: LogprobsRequest) -> None:
     )
     jobs = _jobs(model, request, passages, target.lora_key)
     check_entries(jobs, model.limits)
-    lease = await exchange.admit(target, jobs, request.weight_version)
+    lease = await exchange.claims.admit(target, jobs, request.weight_version)
     results = await score(jobs, lease)
     speller = Speller(model.text.tokenizer.vocabulary, request.return_tokens_as_token_ids)
     data = later(partial(_render, speller, lease), range(len(passages)), passages, results)

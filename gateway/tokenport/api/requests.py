@@ -17,7 +17,7 @@ from tokenport.field_types import (
     empty,
 )
 from tokenport.generation.dialogue import Ending
-from tokenport.generation.prepare import Wanted
+from tokenport.generation.plan import Wanted
 from tokenport.sampling import GenerationFields, SchedulingFields
 from tokenport.validation import Fields, refusal
 
@@ -93,7 +93,7 @@ class GenerationRequest(EngineRequest, GenerationFields, StructureFields):
             if getattr(self, name) not in _HARMLESS[name]:
                 message = "is not available on this server; remove it"
                 raise refusal(name, message, "unsupported_parameter")
-        if self.stream and self.best_of not in (None, self.n):
+        if self.stream and self.keeps_the_best:
             raise refusal("best_of", "cannot be streamed, since the best is known only at the end")
         return self
 

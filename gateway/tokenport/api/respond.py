@@ -17,7 +17,7 @@ from tokenport.api.spelling import Speller
 from tokenport.generation.catalog import Target
 from tokenport.generation.generate import collect, generate
 from tokenport.generation.output import Delta
-from tokenport.generation.prepare import Plan
+from tokenport.generation.plan import Plan
 from tokenport.generation.prompts import Prompt
 from tokenport.routing.lease import Lease
 

@@ -21,7 +21,7 @@ async def list_models(exchange: Exchange) -> None:
 
 async def show_model(exchange: Exchange) -> None:
     """Describe one model and its replicas."""
-    await exchange.reply(_card(exchange.find(exchange.path_params["name"])))
+    await exchange.reply(_card(exchange.claims.find(exchange.path_params["name"])))
 
 
 async def health(exchange: Exchange) -> None:
@@ -58,7 +58,7 @@ async def metrics(exchange: Exchange) -> None:
 
 
 def model_list(exchange: Exchange) -> replies.ModelList:
-    models, allowed = exchange.service.catalog.models, exchange.allowed_models
+    models, allowed = exchange.service.catalog.models, exchange.claims.allowed_models
     names = [name for name in models if allowed is None or name in allowed]
     targets = [Target(models[name]) for name in names]
     targets += [

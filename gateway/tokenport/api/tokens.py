@@ -13,13 +13,13 @@ from tokenport.text.tokenizer import Text
 
 async def tokenize(exchange: Exchange, request: TokenizeRequest) -> None:
     """Give the token ids that a prompt or a conversation becomes."""
-    target = exchange.hold(request.model, task=None)
+    target = exchange.claims.hold(request.model, task=None)
     await exchange.reply(await exchange.prepare(target, lambda: _tokenize(target.model, request)))
 
 
 async def detokenize(exchange: Exchange, request: DetokenizeRequest) -> None:
     """Give the text of token ids, control tokens included."""
-    target = exchange.hold(request.model, task=None)
+    target = exchange.claims.hold(request.model, task=None)
     await exchange.reply(
         await exchange.prepare(target, lambda: _decode(target.model, request.tokens))
     )

@@ -73,9 +73,10 @@ class ToolFields(Fields):
 
     @property
     def callable(self) -> list[Function]:
-        functions = [] if self.tool_choice == "none" else [tool.function for tool in self.tools]
+        if not self.tools or self.tool_choice == "none":
+            return []
         named = self._named
-        return [each for each in functions if not named or each.name in named]
+        return [tool.function for tool in self.tools if not named or tool.function.name in named]
 
     @property
     def must_call(self) -> bool:

@@ -99,7 +99,7 @@ async def delete_lora(exchange: Exchange) -> None:
 
 
 def _model(exchange: Exchange) -> Model:
-    target = exchange.hold(exchange.path_params["name"], task=None)
+    target = exchange.claims.hold(exchange.path_params["name"], task=None)
     if target.name != target.model.name:
         message = f"This acts on a whole model; name just '{target.model.name}'."
         raise ApiError(message, "model")

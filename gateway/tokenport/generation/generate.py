@@ -9,7 +9,7 @@ from tokenport.generation.abort import ABORTED
 from tokenport.generation.merge import merge
 from tokenport.generation.model import Model
 from tokenport.generation.output import Delta, OutputReader, end_test
-from tokenport.generation.prepare import Plan
+from tokenport.generation.plan import Plan
 from tokenport.generation.search.searching import Searching
 from tokenport.routing.failover import START_OVER, Run
 from tokenport.routing.lease import Lease
@@ -36,7 +36,7 @@ async def collect(model: Model, plan: Plan, lease: Lease) -> list[Delta]:
     choices: list[Delta] = []
     for start in range(0, len(plan.jobs), plan.fields.candidates):
         candidates = [outputs[start + offset] for offset in range(plan.fields.candidates)]
-        if plan.fields.candidates > plan.fields.n:
+        if plan.fields.keeps_the_best:
             candidates.sort(key=_mean_logprob, reverse=True)
         choices += candidates[: plan.fields.n]
     for index, choice in enumerate(choices):

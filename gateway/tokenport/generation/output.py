@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tokenport.generation.prepare import Plan
+from tokenport.generation.plan import Plan
 from tokenport.text.decoder import TextDecoder
 from tokenport.text.reply.calls import Call
 from tokenport.text.reply.shape import ReplyParser
@@ -171,6 +171,5 @@ def end_test(plan: Plan, index: int, vocabulary: Vocabulary) -> Callable[[tuple[
 def _hidden_ids(plan: Plan, vocabulary: Vocabulary) -> frozenset[int]:
     if not plan.fields.skip_special_tokens:
         return frozenset()
-    if shape := plan.wanted.shape:
-        return vocabulary.control_ids - set(map(vocabulary.control_named.get, shape.markers))
-    return vocabulary.control_ids
+    shape = plan.wanted.shape
+    return vocabulary.controls_except(shape.markers) if shape else vocabulary.control_ids

@@ -2,67 +2,27 @@
 
 import secrets
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from hashlib import blake2b
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from tokenport.errors import ApiError, over_limit
-from tokenport.generation.abort import Abort
 from tokenport.generation.lengths import truncate, with_lengths
 from tokenport.generation.limits import check_entries, check_sequences
 from tokenport.generation.model import Model
+from tokenport.generation.plan import Plan, Wanted
 from tokenport.generation.prompts import Prompt, text_prompt, too_long
 from tokenport.generation.rules import id_set, resolve_sampling
 from tokenport.generation.search.searching import first_question
 from tokenport.generation.search.settings import Search, is_set, search_of, settle_strategy
 from tokenport.sampling import GenerationFields
-from tokenport.text.reply.shape import ReplyShape
 from tokenport.text.tokenizer import Text
 from tokenport_adapters.capabilities import changed_fields
-from tokenport_adapters.protocol import Grammar, Job, LogprobsMode, Sampling, Scoring
+from tokenport_adapters.protocol import Grammar, Job, LogprobsMode, Sampling
 
 # A longer output is streamed from the engine in any case, so that the deadlines see it advance.
 _SHORT_OUTPUT = 32
-
-
-class Wanted(Struct, frozen=True):
-    """What a route needs beside the text. A number counts alternatives; None means no logprobs."""
-
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    score_from: int = 1
-    prompt_text: bool = False
-    echo: bool = False
-    ranks: bool = False
-    ids: bool = False
-    stream: bool = False
-    abortable: bool = False
-    grammar: Grammar | None = None
-    lora: str = ""
-    shape: ReplyShape | None = None
-    """For a chat reply that may hold reasoning or tool calls."""
-
-
-class Plan(Struct, frozen=True):
-    prompts: list[Prompt]
-    jobs: list[Job]
-    """For each prompt in turn, `fields.candidates` of them."""
-    fields: GenerationFields
-    wanted: Wanted
-    aborts: Sequence[Abort] = ()
-    """One for each job, or none."""
-    search: Search | None = None
-    admitted: list[Job] | None = None
-    """For a search: a job for each beam, with all that it is sure to ask of an engine."""
-
-    @property
-    def demands(self) -> list[Job]:
-        return self.admitted or self.jobs
-
-    def prompt_of(self, job_index: int) -> Prompt:
-        return self.prompts[job_index // self.fields.candidates]
 
 
 def prepare(
@@ -103,8 +63,10 @@ def _job_template(model: Model, fields: GenerationFields, wanted: Wanted) -> Job
     sampling = resolve_sampling(model, fields, eos_ids)
     markers = wanted.shape.markers if wanted.shape else ()
     reads_controls = any(each in model.text.tokenizer.vocabulary.control_named for each in markers)
-    is_ranked = fields.candidates > fields.n
-    logprobs = 0 if is_ranked and wanted.logprobs is None else wanted.logprobs
+    logprobs = 0 if fields.keeps_the_best and wanted.logprobs is None else wanted.logprobs
+    mode: LogprobsMode = "raw"
+    if logprobs is not None:
+        mode = _plainest_mode(fields.logprobs_mode, sampling, wanted.grammar)
     return Job(
         prompt=[],
         max_tokens=0,
@@ -117,12 +79,8 @@ def _job_template(model: Model, fields: GenerationFields, wanted: Wanted) -> Job
         stop_token_ids=tuple(fields.stop_token_ids),
         ignore_eos=fields.ignore_eos,
         logprobs=logprobs,
-        logprobs_mode="raw"
-        if logprobs is None
-        else _plainest_mode(fields.logprobs_mode, sampling, wanted.grammar),
-        scoring=None
-        if wanted.prompt_logprobs is None
-        else Scoring(wanted.score_from, wanted.prompt_logprobs, ranks=wanted.ranks),
+        logprobs_mode=mode,
+        scoring=wanted.scoring,
         cache_salt=fields.cache_salt,
         priority=fields.priority,
         # A stream that is left unread must not pass for a silent one.

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from tokenport.errors import ApiError, over_limit
 from tokenport.generation.model import Model
+from tokenport.media.images import Picture
 from tokenport.text.tokenizer import Encoding, Text
 from tokenport_adapters.protocol import Media
 
@@ -42,6 +43,13 @@ def _surroundings(
     tokenizer = model.text.tokenizer
     before, after = (tokenizer.lead_for(ids), tokenizer.suffix_ids) if add_special else ([], [])
     return before if before or ids or after else [start_token(model, param)], after
+
+
+def with_pictures(model: Model, prompt: Prompt, pictures: list[Picture]) -> Prompt:
+    if not pictures:
+        return prompt
+    ids, media = model.images.place(prompt.ids, pictures, prompt.param)
+    return Prompt(ids, prompt.param, media=media)
 
 
 def id_prompt(model: Model, ids: list[int], param: str) -> Prompt:

@@ -23,6 +23,9 @@ class Vocabulary:
     def control_named(self) -> dict[str, int]:
         return {self.spell(token): token for token in self.control_ids}
 
+    def controls_except(self, names: Iterable[str]) -> frozenset[int]:
+        return self.control_ids - set(map(self.control_named.get, names))
+
     def piece(self, token: int) -> bytes:
         """Empty for the ids with which some models pad their vocabulary."""
         return self._pieces[token] if token < len(self._pieces) else b""

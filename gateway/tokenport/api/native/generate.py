@@ -19,8 +19,9 @@ from tokenport.generation.limits import check_alternatives, check_entries, check
 from tokenport.generation.merge import in_order, merge
 from tokenport.generation.model import Model
 from tokenport.generation.output import Delta
-from tokenport.generation.prepare import Plan, Wanted, prepare
-from tokenport.generation.prompts import Prompt, id_prompt, text_prompt
+from tokenport.generation.plan import Plan, Wanted
+from tokenport.generation.prepare import prepare
+from tokenport.generation.prompts import id_prompt, text_prompt, with_pictures
 from tokenport.media.images import Picture
 from tokenport.routing.lease import Lease
 from tokenport.text.grammar.check import GrammarChecker
@@ -31,7 +32,7 @@ _USUAL_MAX_TOKENS = 128
 
 async def generate_tokens(exchange: Exchange, request: GenerateRequest) -> None:
     """Continue text or token ids, with the request and the reply in SGLang's shape."""
-    target = exchange.hold(request.model)
+    target = exchange.claims.hold(request.model)
     model, items = target.model, request.items(target.model.limits)
     sequences = sum(item.sampling.candidates for item in items)
     check_sequences(sequences, model.limits, "sampling_params.n")
@@ -44,7 +45,7 @@ async def generate_tokens(exchange: Exchange, request: GenerateRequest) -> None:
         jobs = [job for plan in plans for job in plan.demands]
         check_sequences(len(jobs), model.limits, "sampling_params.num_beams")
         session = request.session_params.id
-        lease = await exchange.admit(target, jobs, request.weight_version, session)
+        lease = await exchange.claims.admit(target, jobs, request.weight_version, session)
         vocabulary, with_text = model.text.tokenizer.vocabulary, request.return_text_in_logprobs
         builders = [
             [Builder(plan, rid, vocabulary, with_text) for rid in _ids(item, item.sampling.n)]
@@ -109,14 +110,14 @@ async def _plans(
 
 def _wanted(exchange: Exchange, target: Target, request: GenerateRequest, item: Item) -> Wanted:
     check_alternatives(item.logprobs, target.model.limits, "top_logprobs_num")
-    if request.stream and item.sampling.best_of not in (None, item.sampling.n):
+    if request.stream and item.sampling.keeps_the_best:
         raise ApiError("best_of cannot be streamed.", "sampling_params.best_of")
     if item.images and item.score_from >= 0:
         message = "logprob_start_len cannot go with images."
         raise ApiError(message, "logprob_start_len", code="unsupported_parameter")
     lora = target.lora
     if item.lora is not None:
-        exchange.hold_lora(lora := find_lora(target.model, item.lora, "lora_path"))
+        exchange.claims.hold_lora(lora := find_lora(target.model, item.lora, "lora_path"))
         if target.lora and target.lora.name != lora.name:
             raise ApiError("lora_path and model name different adapters.", "lora_path")
     return Wanted(
@@ -138,9 +139,7 @@ def _plan(
     else:
         text, must_fit = Text(item.prompt), item.sampling.truncate_prompt_tokens is None
         prompt = text_prompt(model, text, item.param, True, offsets=False, must_fit=must_fit)
-    if pictures:
-        ids, media = model.images.place(prompt.ids, pictures, item.param)
-        prompt = Prompt(ids, prompt.param, media=media)
+    prompt = with_pictures(model, prompt, pictures)
     wanted = replace(wanted, grammar=output_grammar(model, item.sampling, grammars, None))
     plan = prepare(model, [prompt], item.sampling, wanted, _USUAL_MAX_TOKENS)
     if item.score_from >= (length := len(plan.prompts[0].ids)):

@@ -8,7 +8,7 @@ from msgspec import UNSET, Struct, UnsetType
 from tokenport.api.slices import later
 from tokenport.api.spelling import value_of, writable
 from tokenport.generation.output import Delta
-from tokenport.generation.prepare import Plan
+from tokenport.generation.plan import Plan
 from tokenport.routing.lease import Lease
 from tokenport.text.vocabulary import Vocabulary
 from tokenport_adapters.protocol import Logprob

@@ -111,7 +111,7 @@ def _check_beams(fields: GenerationFields) -> None:
     groups, is_forced = fields.num_beam_groups, fields.force_words or fields.force_words_ids
     if fields.n > fields.num_beams:
         raise _refusal("n", f"is {fields.n}, but {fields.num_beams} beams give no more results")
-    if fields.best_of not in (None, fields.n):
+    if fields.keeps_the_best:
         raise _refusal("best_of", "cannot go with num_beams, which already keeps the best")
     if fields.num_beams % groups:
         raise _refusal("num_beam_groups", f"should divide num_beams ({fields.num_beams})")

@@ -43,8 +43,7 @@ def _readings(
     body = ids if known.end_of_turn_ids.isdisjoint(ids[-1:]) else ids[:-1]
     for part, hides, parallel in product((body, ids), (True, False), (True, False)):
         shape = ReplyShape(reasoning, phase, tools, names, parallel)
-        markers = set(map(vocabulary.control_named.get, shape.markers))
-        hidden = vocabulary.control_ids - markers if hides else frozenset()
+        hidden = vocabulary.controls_except(shape.markers) if hides else frozenset()
         data = b"".join(vocabulary.piece(token) for token in part if token not in hidden)
         yield shape, data.decode(errors="replace")
 
