@@ -27,11 +27,7 @@ _REWRITING_STARTS = ("pissa", "olora", "loftq", "corda", "lora_ga")
 
 def inspect_checkpoint(source: str, spec: ReplicaSpec) -> Files:
     """It must be whole and finite, and other weights of the very model that the spec names."""
-    if is_gguf_file(source) and Path(source).is_file():
-        raise Unsuitable("it cannot load a GGUF file; name a folder for it in sources")
-    folder = folder_with(source, ["*.json", "*.safetensors"], None).absolute()
-    if any(folder.glob("*.gguf")) and not any(folder.glob("*.safetensors")):
-        raise Unsuitable("it cannot load a GGUF file; name another folder for it in sources")
+    folder = _folder(source, "*.safetensors", "a folder of safetensors")
     if (folder / "adapter_config.json").is_file():
         raise LoadError(f"'{source}' is a LoRA adapter. Add it under loras, or merge it")
     config = _read_config(folder / "config.json")
@@ -45,11 +41,7 @@ def inspect_checkpoint(source: str, spec: ReplicaSpec) -> Files:
 
 
 def inspect_adapter(source: str) -> Files:
-    if is_gguf_file(source) and Path(source).is_file():
-        raise Unsuitable("it cannot load a GGUF adapter; name peft's folder for it")
-    folder = folder_with(source, ["adapter_*"], None).absolute()
-    if any(folder.glob("*.gguf")) and not any(folder.glob("adapter_*")):
-        raise Unsuitable("it cannot load a GGUF adapter; name peft's folder for it")
+    folder = _folder(source, "adapter_*", "peft's folder")
     config = _read_config(folder / "adapter_config.json")
     if (kind := config.get("peft_type", "LORA")) != "LORA":
         raise LoadError(f"'{source}' has peft_type {kind!r}, and only 'LORA' is served")
@@ -71,6 +63,15 @@ def has_tied_embeddings(files: Files, spec: ReplicaSpec) -> bool:
     if any(_flattened(config).get("tie_word_embeddings") for config in configs):
         return True
     return not any(re.search("lm_head|embed_out", name) for name in _scanned(files))
+
+
+def _folder(source: str, weights: str, wanted: str) -> Path:
+    """A source that has only GGUF may well be meant for another replica."""
+    if not (is_gguf_file(source) and Path(source).is_file()):
+        folder = folder_with(source, ["*.json", weights], None).absolute()
+        if any(folder.glob(weights)) or not any(folder.glob("*.gguf")):
+            return folder
+    raise Unsuitable(f"it cannot load a GGUF file; name {wanted} for it in sources")
 
 
 class _Unknown(Exception):

@@ -88,7 +88,7 @@ class Helper:
     Its module sends None once it is ready.
     """
 
-    def __init__(self, module: str, seconds: float) -> None:
+    def __init__(self, module: str, seconds: float | None) -> None:
         self._module, self._seconds = module, seconds
         self._child: tuple[subprocess.Popen[bytes], Channel] | None = None
         self._lock = threading.Lock()

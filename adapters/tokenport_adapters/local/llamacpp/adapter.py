@@ -9,7 +9,7 @@ from tokenport_adapters.local.engine import Library, LocalEngine
 from tokenport_adapters.local.llamacpp.inspection import inspect_adapter, inspect_model
 from tokenport_adapters.local.options import LocalOptions
 from tokenport_adapters.registry import Adapter, ReplicaSpec, require_extra
-from tokenport_adapters.remote import llama_server
+from tokenport_adapters.remote.llama_server import engine as llama_server
 
 _CAPABILITIES = CAPABILITIES - {"image_url", "penalty_alpha", "encoder_decoder"}
 

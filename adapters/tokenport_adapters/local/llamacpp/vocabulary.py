@@ -4,14 +4,12 @@ llama.cpp's tokenizer overflows the stack on some texts, such as a long run of p
 gateway's process, one such request would end every other.
 """
 
-import subprocess
 from pathlib import Path
-from threading import Lock
 from typing import Any
 
 from msgspec import Struct
 
-from tokenport_adapters.child import Channel, describe_exit, spawn
+from tokenport_adapters.child import Helper
 from tokenport_adapters.errors import JobRefused, LoadError
 from tokenport_adapters.registry import require_extra
 
@@ -26,7 +24,12 @@ class GgufVocabulary(Struct):
     metadata: dict[str, str]
 
 
-class Encode(Struct):
+class Describe(Struct, tag=True):
+    path: str
+
+
+class Encode(Struct, tag=True):
+    path: str
     text: str
     parse_control: bool
 
@@ -34,50 +37,27 @@ class Encode(Struct):
 class GgufTokenizerProcess:
     def __init__(self, path: Path) -> None:
         require_extra("llamacpp", "llama_cpp")
-        self._path = path
-        self._lock = Lock()
-        self._child: tuple[subprocess.Popen[bytes], Channel] | None = None
-        self.vocabulary = self._start()
+        self._path, self._helper = str(path), Helper(f"{__package__}.vocabulary_worker", None)
+        try:
+            self.vocabulary: GgufVocabulary = self._ask(Describe(self._path), GgufVocabulary)
+        except OSError:
+            raise LoadError(f"llama.cpp crashed as it read '{path}'") from None
 
     def encode(self, text: str, parse_control: bool) -> list[int]:
-        with self._lock:
-            if self._child is None or self._child[0].poll() is not None:
-                self._start()
-            try:
-                ids: list[int] = self._ask(Encode(text, parse_control), list[int])
-            except ConnectionError:
-                raise JobRefused(
-                    "llama.cpp's tokenizer crashed on this text; "
-                    "a very long run of one kind of character is the usual cause"
-                ) from None
+        try:
+            ids: list[int] = self._ask(Encode(self._path, text, parse_control), list[int])
+        except OSError:
+            raise JobRefused(
+                "llama.cpp's tokenizer crashed on this text; "
+                "a very long run of one kind of character is the usual cause"
+            ) from None
         return ids
 
     def close(self) -> None:
-        if self._child:
-            process, channel = self._child
-            process.kill()
-            process.wait()
-            channel.close()
+        self._helper.close()
 
-    def _start(self) -> GgufVocabulary:
-        self.close()
-        process, connection = spawn(f"{__package__}.vocabulary_worker")
-        self._child = process, Channel(connection)
-        try:
-            reply: GgufVocabulary | str = self._ask(str(self._path), GgufVocabulary | str)
-        except ConnectionError:
-            reply = f"llama.cpp {describe_exit(process)} while it read '{self._path}'"
-        if isinstance(reply, str):
+    def _ask(self, question: Describe | Encode, kind: Any) -> Any:
+        if isinstance(reply := self._helper.ask(question, kind | str), str):
             self.close()
             raise LoadError(reply)
         return reply
-
-    def _ask(self, message: object, kind: Any) -> Any:
-        assert self._child
-        channel = self._child[1]
-        try:
-            channel.send(message)
-            return channel.receive(kind)
-        except ConnectionError:
-            self.close()
-            raise

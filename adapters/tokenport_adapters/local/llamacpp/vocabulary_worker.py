@@ -1,6 +1,7 @@
 """The child process behind `GgufTokenizerProcess`."""
 
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import llama_cpp
 from tokenport_adapters.child import Channel
 from tokenport_adapters.errors import LoadError
 from tokenport_adapters.local.llamacpp import native
-from tokenport_adapters.local.llamacpp.vocabulary import Encode, GgufVocabulary
+from tokenport_adapters.local.llamacpp.vocabulary import Describe, Encode, GgufVocabulary
 
 _NAMED_TOKENS = {"bos": "bos", "eos": "eos", "eot": "eot", "eom": "eom"}
 _NAMED_TOKENS |= {"unk": "unknown", "pad": "padding", "sep": "seperator"}
@@ -22,17 +23,24 @@ _METADATA = (
 
 def main() -> None:
     channel = Channel.to_parent()
+    channel.send(None)
+    while True:
+        question = channel.receive(Describe | Encode)
+        try:
+            model = _open(question.path)
+        except LoadError as error:
+            channel.send(str(error))
+            return
+        vocab = llama_cpp.llama_model_get_vocab(model)
+        is_text = isinstance(question, Encode)
+        channel.send(_encode(vocab, question) if is_text else _describe(model, vocab))
+
+
+@cache
+def _open(path: str) -> Any:
     params = llama_cpp.llama_model_default_params()
     params.vocab_only = True
-    try:
-        model = native.open_model(Path(channel.receive(str)), params)
-    except LoadError as error:
-        channel.send(str(error))
-        return
-    vocab = llama_cpp.llama_model_get_vocab(model)
-    channel.send(_describe(model, vocab))
-    while True:
-        channel.send(_encode(vocab, channel.receive(Encode)))
+    return native.open_model(Path(path), params)
 
 
 def _describe(model: Any, vocab: Any) -> GgufVocabulary:

@@ -63,7 +63,7 @@ def parameters(job: Job, own_ends: bool = True) -> dict[str, Any]:
     values["min_tokens"] = max(0, min(sampling.min_tokens, job.max_tokens) - done)
     if own_ends:
         values["ignore_eos"] = True
-        values["stop_token_ids"] = [*job.stop_token_ids, *(() if job.ignore_eos else job.eos_ids)]
+        values["stop_token_ids"] = sorted(job.end_ids)
     if sampling.logit_bias:
         values["logit_bias"] = {str(token): bias for token, bias in sampling.logit_bias}
     if sampling.allowed_token_ids:

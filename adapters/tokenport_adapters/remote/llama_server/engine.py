@@ -1,4 +1,4 @@
-"""llama.cpp's own server.
+"""A running llama-server.
 
 Its stream drops every token that ends inside a character, and its unstreamed reply drops their
 logprobs but has all ids. So this asks for a few tokens at a time, unstreamed, which its prompt
@@ -6,25 +6,20 @@ cache makes cheap, and asks again for any logprob that is missing.
 """
 
 import asyncio
-import json
-import math
 from collections.abc import AsyncGenerator
 from typing import Any
 from urllib.parse import urlencode
 
-import numpy as np
-from msgspec import Struct
 from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
-from tokenport_adapters.errors import EngineError, no_token_left
-from tokenport_adapters.guide import Guide
-from tokenport_adapters.protocol import Alternatives, EngineInfo, Job, Logprob, Sampling, Step
+from tokenport_adapters.errors import EngineError
+from tokenport_adapters.protocol import Alternatives, EngineInfo, Job, Logprob, Step
 from tokenport_adapters.registry import Adapter, ReplicaSpec
 from tokenport_adapters.remote import vocabulary
-from tokenport_adapters.remote.engine import RemoteEngine, call_seed
+from tokenport_adapters.remote.engine import RemoteEngine
 from tokenport_adapters.remote.http import HttpClient
-from tokenport_adapters.rules import banned_after, biases_after, forced_positions, unchanged_for
+from tokenport_adapters.remote.llama_server import sampling, wire
 
 CAPABILITIES = frozenset(
     {
@@ -37,21 +32,6 @@ CAPABILITIES = frozenset(
         "encoder_no_repeat_ngram_size",
     }
 )
-# Every setting that the server's own flags could otherwise change.
-_NEUTRAL = {
-    "samplers": ["penalties", "temperature", "min_p", "top_k", "top_p", "typ_p"],
-    **{"temperature": 0, "dynatemp_range": 0, "mirostat": 0, "min_keep": 0},
-    **{"min_p": 0, "top_k": 0, "top_p": 1, "typical_p": 1},
-    **{"repeat_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0},
-    **{"stop": [], "ignore_eos": False, "grammar": "", "logit_bias": []},
-    **{"post_sampling_probs": False, "backend_sampling": False, "n_cache_reuse": 0},
-    **{"stream": False, "cache_prompt": True, "return_tokens": True},
-    "response_fields": ["tokens", "completion_probabilities", "timings"],
-    # A parser that matches nothing. The usual one answers 500 to output that is not UTF-8.
-    "chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}),
-}
-_FORCING_BIAS = 1000
-_LIFT = 200
 _FIRST_SEARCH = 256
 
 
@@ -59,39 +39,6 @@ class LlamaServerOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     tokens_per_call: PositiveInt = 4
-
-
-class _Candidate(Struct):
-    id: int
-    logprob: float
-
-
-class _Position(_Candidate):
-    top_logprobs: list[_Candidate]
-
-    @property
-    def top(self) -> Alternatives:
-        return [(each.id, _exact(each.logprob)) for each in self.top_logprobs]
-
-
-class _Timings(Struct, frozen=True):
-    cache_n: int | None = None
-
-
-class _Completion(Struct):
-    tokens: list[int]
-    timings: _Timings = _Timings()
-    completion_probabilities: list[_Position] = []
-
-
-class _Settings(Struct):
-    n_ctx: int
-
-
-class _Properties(Struct):
-    default_generation_settings: _Settings
-    total_slots: int
-    model_path: str = ""
 
 
 class LlamaServerEngine(RemoteEngine):
@@ -106,9 +53,9 @@ class LlamaServerEngine(RemoteEngine):
         await super().close()
         await self._http.close()
 
-    async def identify(self) -> _Properties:
+    async def identify(self) -> wire.Properties:
         query = f"?{urlencode(self._model)}" if self._model else ""
-        return await self._http.call(f"/props{query}", _Properties)
+        return await self._http.call(f"/props{query}", wire.Properties)
 
     async def attach(self) -> EngineInfo:
         properties = await self.identify()
@@ -136,35 +83,25 @@ class LlamaServerEngine(RemoteEngine):
         return {}
 
     def sample(self, job: Job) -> AsyncGenerator[Step, None]:
-        return self._sample_guided(job) if job.grammar else self._sample(job, self._sampling(job))
+        if job.grammar:
+            return self._sample_guided(job)
+        return self._sample(job, sampling.parameters(job, self._options.tokens_per_call))
 
     async def _sample_guided(self, job: Job) -> AsyncGenerator[Step, None]:
         """A token a call, under our own mask: the server's grammar starts anew with every call."""
+        assert self.info
         guide = await self.guide(job)
         while True:
-            biases = await asyncio.to_thread(self._masking_biases, job, guide)
-            fields = self._sampling(job) | {"n_predict": 1, "logit_bias": biases}
+            biases = await asyncio.to_thread(
+                sampling.masking_biases, job, guide, self.info.vocab_size
+            )
+            fields = sampling.parameters(job, 1) | {"logit_bias": biases}
             before = len(job.output)
             async for step in self._sample(job, fields):
                 job = replace(job, output=job.output + step.ids)
                 yield step
             if len(job.output) == before:
                 return
-
-    def _masking_biases(self, job: Job, guide: Guide) -> list[tuple[int, float | bool]]:
-        assert self.info
-        forbidden = guide.forbidden(job.output, self.info.vocab_size)
-        forbidden[banned_after(job, job.output)] = True
-        allowed, own = np.flatnonzero(~forbidden).tolist(), biases_after(job, job.output)
-        if not allowed:
-            raise no_token_left(len(job.output))
-        sampling = job.sampling
-        # Lifting the few is far less to send than banning the many, and is the same, unless a
-        # penalty scales the lift or a high temperature wears it down.
-        can_lift = sampling.repetition_penalty == 1 and sampling.temperature <= 2 and not own
-        if can_lift and 2 * len(allowed) < len(forbidden):
-            return [(token, _LIFT) for token in allowed]
-        return list((own | dict.fromkeys(np.flatnonzero(forbidden).tolist(), False)).items())
 
     async def _sample(self, job: Job, fields: dict[str, Any]) -> AsyncGenerator[Step, None]:
         context, top = [*job.prompt, *job.output], job.logprobs
@@ -173,7 +110,7 @@ class LlamaServerEngine(RemoteEngine):
         if top is None:
             yield Step(tuple(reply.tokens))
         elif [position.id for position in reply.completion_probabilities] == reply.tokens:
-            entries = (_logprob(each, top) for each in reply.completion_probabilities)
+            entries = (wire.logprob(each, top) for each in reply.completion_probabilities)
             yield Step(tuple(reply.tokens), tuple(entries))
         else:
             for at, token in enumerate(reply.tokens):
@@ -190,35 +127,12 @@ class LlamaServerEngine(RemoteEngine):
         if scoring.next:
             yield Step(next=await self._likeliest(prompt, scoring.next))
 
-    def _sampling(self, job: Job) -> dict[str, Any]:
-        sampling, done = job.sampling, len(job.output)
-        # The biases hold for a whole call, so a call ends where they could change.
-        count = min(unchanged_for(job), self._options.tokens_per_call)
-        biases: dict[int, float | bool] = {
-            **biases_after(job, job.output),
-            **dict.fromkeys(banned_after(job, job.output), False),
-        }
-        if forced := forced_positions(job).get(done):
-            biases, sampling = {forced[0]: _FORCING_BIAS}, Sampling(temperature=0)
-        same_names = ["temperature", "min_p", "top_k", "top_p", "typical_p"]
-        # These two count the prompt as well, so they reach here only when approximated.
-        same_names += ["frequency_penalty", "presence_penalty"]
-        return {
-            **{name: getattr(sampling, name) for name in same_names},
-            "n_predict": count,
-            "logit_bias": list(biases.items()),
-            "repeat_penalty": sampling.repetition_penalty,
-            "repeat_last_n": len(job.prompt) + done + count,
-            # Always, or a server started with --seed would repeat itself at every call.
-            "seed": call_seed(job),
-        }
-
     async def _score_token(
         self, context: list[int], token: int, top: int, ranked: bool = False
     ) -> Logprob:
         """Forces the token, for which the server then reports its raw logprob."""
         if not ranked and self.codec.piece(token).isascii():
-            return _logprob(await self._force(context, token, top or 1), top)
+            return wire.logprob(await self._force(context, token, top or 1), top)
         # A token that ends inside a character gets no report, but can be found among the others.
         for count in (max(top, _FIRST_SEARCH), 16 * max(top, _FIRST_SEARCH), 2**31 - 1):
             likeliest = await self._likeliest(context, count)
@@ -231,31 +145,20 @@ class LlamaServerEngine(RemoteEngine):
         assert self.info
         return (await self._force(context, self._plain_token, min(count, self.info.vocab_size))).top
 
-    async def _force(self, context: list[int], token: int, count: int) -> _Position:
-        bias = [(token, _FORCING_BIAS)]
+    async def _force(self, context: list[int], token: int, count: int) -> wire.Position:
+        bias = [(token, sampling.FORCING_BIAS)]
         reply = await self._complete(context, n_predict=1, n_probs=count, logit_bias=bias)
         if [position.id for position in reply.completion_probabilities] != [token]:
             raise EngineError("it did not report the token that it was made to choose")
         return reply.completion_probabilities[0]
 
-    async def _complete(self, context: list[int], **fields: Any) -> _Completion:
-        body = {**_NEUTRAL, **self._model, "prompt": context, **fields}
-        return await self._http.call("/completion", _Completion, body)
+    async def _complete(self, context: list[int], **fields: Any) -> wire.Completion:
+        body = {**sampling.NEUTRAL, **self._model, "prompt": context, **fields}
+        return await self._http.call("/completion", wire.Completion, body)
 
     async def _detokenize(self, ids: list[int]) -> str:
         reply = await self._http.call("/detokenize", dict[str, str], {"tokens": ids, **self._model})
         return reply["content"]
-
-
-def _logprob(position: _Position, count: int) -> Logprob:
-    top = position.top
-    rank = next((at for at, (_, value) in enumerate(top, 1) if value == position.logprob), 0)
-    return Logprob(_exact(position.logprob), rank, top[:count])
-
-
-def _exact(logprob: float) -> float:
-    """The server takes the logarithm of a float32, and writes the lowest float where that is 0."""
-    return -math.inf if logprob < -1e38 else logprob
 
 
 ADAPTER = Adapter(
