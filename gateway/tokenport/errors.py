@@ -1,5 +1,43 @@
 """The errors that a client can see."""
 
+from typing import Literal
+
+ErrorCode = Literal[
+    "chat_template_error",
+    "context_length_exceeded",
+    "engine_error",
+    "engine_timeout",
+    "internal_error",
+    "invalid_api_key",
+    "invalid_config",
+    "invalid_grammar",
+    "invalid_image",
+    "invalid_json",
+    "invalid_value",
+    "invalid_weights",
+    "limit_exceeded",
+    "limits_unavailable",
+    "lora_not_found",
+    "method_not_allowed",
+    "missing_parameter",
+    "model_not_allowed",
+    "model_not_found",
+    "model_unavailable",
+    "prompt_quarantined",
+    "queue_full",
+    "rate_limit_exceeded",
+    "replica_not_found",
+    "route_not_found",
+    "shutting_down",
+    "token_ids_mismatch",
+    "unknown_parameter",
+    "unsupported_parameter",
+    "update_failed",
+    "version_in_use",
+    "weight_version_unavailable",
+    "wrong_task",
+]
+
 
 class ApiError(Exception):
     """Becomes OpenAI's error body. `param` is the request field at fault, if there is one."""
@@ -9,7 +47,7 @@ class ApiError(Exception):
         message: str,
         param: str | None = None,
         *,
-        code: str = "invalid_value",
+        code: ErrorCode = "invalid_value",
         status: int = 400,
         retry_after: int | None = None,
     ) -> None:

@@ -11,13 +11,17 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from tokenport.config import Config
-from tokenport.errors import ApiError, over_limit
+from tokenport.errors import ApiError, ErrorCode, over_limit
 from tokenport.validation import IGNORE_UNKNOWN, Fields, first_problem
 
 Body = TypeVar("Body", bound=Fields)
 
-_CODES = {"missing": "missing_parameter"}
-_CODES |= {code: code for code in ("unknown_parameter", "unsupported_parameter")}
+_CODES: dict[str, ErrorCode] = {
+    "missing": "missing_parameter",
+    "missing_parameter": "missing_parameter",
+    "unknown_parameter": "unknown_parameter",
+    "unsupported_parameter": "unsupported_parameter",
+}
 # With the hook, 1e999 becomes infinity, and validation then names the field that holds it.
 _decode = msgspec.json.Decoder(float_hook=float).decode
 _ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")

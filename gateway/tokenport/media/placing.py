@@ -4,7 +4,7 @@ from functools import lru_cache
 from hashlib import sha256
 
 from tokenport.config import ModelConfig
-from tokenport.errors import ApiError
+from tokenport.errors import ApiError, ErrorCode
 from tokenport.media.fetch import bad_image
 from tokenport.media.images import Picture
 from tokenport_adapters.child import Helper
@@ -32,7 +32,7 @@ class ImagePlacer:
         if len(places) != len(pictures):
             problem = f"{len(places)} placeholders (token id {placeholder})"
             message = f"The prompt made of {param} has {problem} for {len(pictures)} images."
-            code = "chat_template_error" if param == "messages" else "invalid_value"
+            code: ErrorCode = "chat_template_error" if param == "messages" else "invalid_value"
             raise ApiError(message, param, code=code)
         prompt, media = ids[: places[0]], []
         ends = [*places[1:], len(ids)]
