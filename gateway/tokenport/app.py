@@ -9,6 +9,7 @@ from starlette.routing import Route, Router
 
 from tokenport.api.cors import Cors
 from tokenport.api.endpoint import Endpoint, Operation, UnknownRoute, by_path
+from tokenport.api.inspector import serve_file
 from tokenport.api.openapi import serve_document
 from tokenport.api.routes import OPERATIONS
 from tokenport.api.service import Service
@@ -16,9 +17,15 @@ from tokenport.server import Server
 
 log = logging.getLogger(__name__)
 
+PAGES = (
+    Operation("/", serve_file, str, access="open"),
+    Operation("/inspector/{file}", serve_file, str, access="open"),
+    Operation("/openapi.json", serve_document, dict, access="open"),
+)
+
 
 def create_server(service: Service) -> Server:
-    operations = [*OPERATIONS, Operation("/openapi.json", serve_document, dict, access="open")]
+    operations = [*OPERATIONS, *PAGES]
     routes = [Route(path, Endpoint(service, each)) for path, each in by_path(operations).items()]
     router = Router(routes, redirect_slashes=False, default=UnknownRoute(service, operations))
     return Server(Cors(service, router), service)
@@ -33,7 +40,8 @@ async def serve(service: Service, server: Server, listener: socket.socket, url: 
         except Exception:
             server.should_exit = True
             raise
-        log.info("ready at %s/v1, serving %s", url, ", ".join(service.catalog.models))
+        models = ", ".join(service.catalog.models)
+        log.info("ready at %s/v1, serving %s; the inspector is at %s/", url, models, url)
 
     loading = asyncio.create_task(load())
     try:

@@ -1,0 +1,80 @@
+// The models and their replicas: the menus, and the panel.
+
+import { $, element, facts, setOptions } from "./dom.js";
+import { call } from "./gateway.js";
+
+const SOON = 2000;
+const LATER = 10000;
+const fields = $("#request").elements;
+let models = [];
+let problem = "";
+let timer;
+
+export function replicasOf(name) {
+  return models.find((model) => model.id === name)?.replicas ?? [];
+}
+
+/** Asks the gateway now, and again from time to time while the page is in view. */
+export async function refreshModels(mayAsk = false) {
+  try {
+    models = (await call({ path: "v1/models" }, { mayAsk })).data;
+    problem = "";
+  } catch (error) {
+    problem = error.message;
+  }
+  // Those that embed come last, since only the panel has a use for them.
+  const ordered = models.toSorted(
+    (one, other) => (one.task === "embed") - (other.task === "embed"),
+  );
+  setOptions(
+    $("#model"),
+    ordered.map(({ id, task }) => [id, task === "embed" ? `${id} (embeddings)` : id]),
+  );
+  showReplicas();
+  const isLoading = replicasOf($("#model").value).some((replica) => replica.state === "loading");
+  clearTimeout(timer);
+  timer = setTimeout(() => document.hidden || refreshModels(), isLoading ? SOON : LATER);
+}
+
+export function showReplicas() {
+  const model = models.find(({ id }) => id === $("#model").value);
+  const replicas = model?.replicas ?? [];
+  const context = model?.context_length ? `Context of ${model.context_length} tokens` : "";
+  $("#about-model").textContent = problem || context;
+  // A state that can no longer be confirmed is not shown.
+  $("#replicas").replaceChildren(...(problem ? [] : replicas.map(card)));
+  fillMenus(replicas.map(({ name }) => [name, name]));
+  for (const name of ["temperature", "top_p"])
+    fields[name].placeholder = model?.defaults[name] ?? 1;
+  fields.seed.placeholder = model?.defaults.seed ?? "random";
+}
+
+function fillMenus(names) {
+  const comparing = !fields.against.closest("fieldset").hidden;
+  setOptions(fields.replica, comparing ? names : [["", "any"], ...names]);
+  const before = fields.against.value;
+  setOptions(fields.against, names);
+  if (fields.against.value !== before) fields.against.selectedIndex = Math.min(1, names.length - 1);
+}
+
+function card({ name, state, reason, engine, precision, weight_version, in_flight }) {
+  const title = element(
+    "h3",
+    {},
+    element("span", {}, name),
+    element("span", { class: `state ${state}` }, state),
+  );
+  const about = facts({
+    Engine: engine,
+    Precision: precision,
+    Version: weight_version,
+    "In flight": in_flight,
+  });
+  return element(
+    "li",
+    {},
+    title,
+    about,
+    ...(reason ? [element("p", { class: "quiet" }, reason)] : []),
+  );
+}

@@ -1,0 +1,68 @@
+// The requests that the form stands for. Running and copying both start here.
+
+import { $ } from "./dom.js";
+import { readMessages } from "./messages.js";
+import { replicasOf } from "./replicas.js";
+
+const fields = $("#request").elements;
+
+export const REQUESTS = {
+  complete() {
+    const { scored, top, body } = sampling();
+    return [
+      {
+        path: "v1/completions",
+        body: { ...body, prompt: fields.prompt.value, ...(scored && { logprobs: top }) },
+      },
+    ];
+  },
+  chat() {
+    const { scored, top, body } = sampling();
+    const logprobs = scored && { logprobs: true, top_logprobs: top };
+    return [
+      { path: "v1/chat/completions", body: { ...body, messages: readMessages(), ...logprobs } },
+    ];
+  },
+  score: () => [scoring(fields.replica.value)],
+  compare: () => [scoring(fields.replica.value), scoring(fields.against.value)],
+};
+
+function sampling() {
+  const replica = fields.replica.value;
+  const body = { model: modelAt(replica), stream: true };
+  // One that is left empty takes the model's default.
+  for (const name of ["max_tokens", "temperature", "top_p", "seed"]) {
+    if (fields[name].value !== "") body[name] = fields[name].valueAsNumber;
+  }
+  const scored = can(replica, "logprobs");
+  if (scored) body.logprobs_mode = fields.logprobs_mode.value;
+  if (can(replica, "return_token_ids")) body.return_token_ids = true;
+  return { scored, top: alternatives(replica), body };
+}
+
+function scoring(replica) {
+  return {
+    path: "v1/logprobs",
+    body: {
+      model: modelAt(replica),
+      prompt: fields.text.value,
+      top_logprobs: alternatives(replica),
+    },
+  };
+}
+
+function modelAt(replica) {
+  return replica ? `${$("#model").value}@${replica}` : $("#model").value;
+}
+
+function alternatives(replica) {
+  return can(replica, "top_logprobs") ? fields.alternatives.valueAsNumber : 0;
+}
+
+/** Some engines give only text, and are then asked for no more. */
+function can(name, capability) {
+  const replicas = replicasOf($("#model").value).filter(
+    (replica) => !name || replica.name === name,
+  );
+  return !replicas.length || replicas.some((replica) => replica.capabilities.includes(capability));
+}
