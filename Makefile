@@ -13,10 +13,10 @@ serve: $(VENV)/.$(ENGINE)
 	$(BIN)/tokenport serve '$(MODEL)' $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 quick: lint
-	$(BIN)/pytest tests/unit $(ARGS)
+	$(BIN)/pytest tests/unit tests/compatibility tests/docs/test_pages.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -27,6 +27,7 @@ lint: $(VENV)/.dev
 generated: $(VENV)/.dev
 	$(BIN)/python -m tokenport.api.openapi > openapi/openapi.json
 	$(BIN)/python -m tokenport.api.field_table > docs/fields.md
+	$(BIN)/python -m tests.compatibility.surface
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m tests.benchmarks $(ARGS)

@@ -1,17 +1,28 @@
+import gc
+import os
 import sys
 
 import pytest
 
+from tests.support import lanes
 from tests.support import scripted as scripted_engine
 from tests.support.gateway import serving, smol_config
 from tests.support.parts import GPT2, SMOL, gguf, hub_model
 from tests.support.servers import llama_server, vllm_server
 from tests.support.triton import MODELS, triton_server
 
+lanes.share_the_cores()
+os.environ["HF_DATASETS_OFFLINE"] = "1"
+# torch and transformers make every full collection slow.
+gc.set_threshold(100_000)
 
-@pytest.hookimpl(trylast=True)
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: not item.get_closest_marker("early"))
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(lanes.lane_of(item)))
+    yield
+    items.sort(key=lanes.urgency)
 
 
 @pytest.fixture(scope="session", autouse=True)

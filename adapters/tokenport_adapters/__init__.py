@@ -1,1 +1,7 @@
-"""Engines for Tokenport. The seam is `protocol`, `capabilities`, `errors` and `registry`."""
+"""Engines for Tokenport.
+
+Public, for adding one, are the names in `__all__` of `protocol`, `capabilities`, `errors`,
+`registry` and `updates`. Every other module and name is internal, and may change in any release.
+"""
+
+__all__: list[str] = []

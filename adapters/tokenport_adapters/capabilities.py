@@ -4,6 +4,8 @@ from msgspec.structs import replace
 
 from tokenport_adapters.protocol import Job, Sampling
 
+__all__ = ["CAPABILITIES", "needs"]
+
 _NEUTRAL = Sampling()
 # Every engine takes a temperature, so it is no capability.
 _SAMPLING = tuple(name for name in Sampling.__struct_fields__ if name != "temperature")

@@ -1,5 +1,7 @@
 """How an engine fails. Each message is written for the person who will read it."""
 
+__all__ = ["EngineError", "EngineUnavailable", "JobNotStarted", "JobRefused", "LoadError"]
+
 
 class LoadError(Exception):
     """A model cannot be served as configured. For the operator: may hold paths and addresses."""

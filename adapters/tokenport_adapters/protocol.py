@@ -6,6 +6,28 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
+__all__ = [
+    "Alternatives",
+    "Codec",
+    "Engine",
+    "EngineInfo",
+    "FinishReason",
+    "Grammar",
+    "Job",
+    "Logprob",
+    "LogprobsMode",
+    "Media",
+    "Pooling",
+    "PoolingMode",
+    "Sampling",
+    "Scoring",
+    "State",
+    "Status",
+    "Step",
+    "Task",
+    "trace_headers",
+]
+
 LogprobsMode = Literal["raw", "temperature", "processed"]
 FinishReason = Literal["stop", "length"]
 PoolingMode = Literal["mean", "cls", "last", "max"]

@@ -14,6 +14,8 @@ from pydantic import BaseModel
 from tokenport_adapters.errors import LoadError
 from tokenport_adapters.protocol import Engine, Task
 
+__all__ = ["Adapter", "ReplicaSpec", "Tls"]
+
 ENTRY_POINT_GROUP = "tokenport.engines"
 BUILT_IN = {
     "transformers": "tokenport_adapters.local.transformers.adapter:ADAPTER",

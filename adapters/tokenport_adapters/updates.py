@@ -11,6 +11,8 @@ from msgspec import Struct
 
 from tokenport_adapters.errors import LoadError
 
+__all__ = ["Files", "TakesLoras", "TakesWeights", "Unsuitable"]
+
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 
 

@@ -15,6 +15,8 @@ from tests.support.parts import VLM, hub_model
 from tests.support.reference import assert_close
 from tests.support.servers import vllm_server
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = {"do_image_splitting": False}
 QUESTION = "What colour is it?"
 GREEDY = {"temperature": 0, "max_tokens": 6, "return_token_ids": True, "logprobs": True}

@@ -18,6 +18,8 @@ EXAMPLE = ["-f", CHART.with_name("example-values.yaml")]
 PARSE_VLLM_FLAGS = """
 from vllm.entrypoints.launchers.cli_args import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+pytestmark = pytest.mark.slow
 flags = make_arg_parser(FlexibleArgumentParser()).parse_args()
 print(flags.model_tag, *flags.served_model_name, flags.max_model_len, flags.max_num_seqs)
 """

@@ -16,6 +16,8 @@ from tests.support.http import Client
 from tests.support.parts import ROOT, SMOL, fetch, gguf
 from tests.support.servers import conda_programs, running
 
+pytestmark = pytest.mark.slow
+
 DEPLOY = ROOT / "deploy"
 KEYS = {"TOKENPORT_API_KEY": "sk-a", "TOKENPORT_ADMIN_KEY": "sk-b"}
 

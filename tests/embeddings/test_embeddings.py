@@ -19,6 +19,8 @@ from tokenport.config import ModelConfig
 from tokenport.text.sentence_files import load_embedding_settings
 from tokenport_adapters.errors import LoadError
 
+pytestmark = pytest.mark.slow
+
 PATH = "/v1/embeddings"
 INPUTS = [*TEXTS, "", "Hi", "The tide came in over the flats, and the birds rose. " * 15]
 LONG = "word " * 300

@@ -1,4 +1,4 @@
-"""The package as users get it, each time in a new environment outside the checkout."""
+"""The package as users get it, outside the checkout. tests/deploy installs the other extras."""
 
 import shutil
 import subprocess
@@ -8,8 +8,10 @@ import pytest
 
 from tests.support.gateway import serving
 from tests.support.http import user
-from tests.support.parts import ROOT, SMOL, fetch, gguf, hub_model
+from tests.support.parts import ROOT, SMOL, fetch, gguf
 from tests.support.reference import TEXTS, assert_close, reference
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -48,11 +50,13 @@ def check_main_job(environment, source):
     with serving(source, command=[environment / "tokenport"]) as gateway:
         choice = gateway.chat(user("What is the capital of France?"), temperature=0)
         (result,) = gateway.score(prompt=TEXTS[0])
+        for path in ("/", "/inspector/main.js"):
+            assert gateway.http.get(path).status_code == 200
     assert choice["message"]["content"] == "The capital of France is Paris."
     assert_close(result["logprobs"][1:], reference(SMOL).scores(result["token_ids"]))
 
 
-def test_the_wheel_names_a_missing_extra_and_then_serves_a_gguf_file_without_torch(
+def test_the_wheel_names_a_missing_extra_and_an_install_from_git_serves_without_torch(
     repository, environment, tmp_path
 ):
     file = gguf(SMOL)
@@ -63,12 +67,8 @@ def test_the_wheel_names_a_missing_extra_and_then_serves_a_gguf_file_without_tor
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert "pip install '.[transformers]'" in result.stderr
-    install(environment, f"{wheel}[llamacpp]")
+    subprocess.run([environment / "pip", "uninstall", "--yes", "tokenport"], check=True)
+    # An older pip wants a host in the URL.
+    install(environment, f"tokenport[llamacpp] @ git+file://localhost{repository}")
     assert not list(environment.parent.glob("lib/*/site-packages/torch"))
     check_main_job(environment, file)
-
-
-def test_an_install_from_a_git_url_serves_a_transformers_model(repository, environment):
-    # An older pip wants a host in the URL.
-    install(environment, f"tokenport[transformers] @ git+file://localhost{repository}")
-    check_main_job(environment, hub_model(SMOL))

@@ -85,6 +85,7 @@ def test_a_vllm_that_cannot_start_stops_the_gateway_with_the_cause():
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_the_gateway_starts_probes_restarts_and_stops_its_own_vllm_and_a_stream_outlives_it():
     options = {
         "command": str(vllm_python()),

@@ -1,10 +1,12 @@
 """The real `tokenport serve`, in a process of its own."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -16,11 +18,20 @@ from tests.support.http import Client, wait_until
 from tests.support.parts import SMOL, hub_model
 
 TOKENPORT = (sys.executable, "-m", "tokenport")
+_PROCESS = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+_PORTS = count(10_000 + 2000 * (_PROCESS % 10) + os.getpid() % 1000)
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """From below the range of outgoing connections, which could take it before its server does."""
+    return next(port for port in _PORTS if _can_bind(port))
+
+
+def _can_bind(port):
+    with socket.socket() as probe, suppress(OSError):
+        probe.bind(("127.0.0.1", port))
+        return True
+    return False
 
 
 def answers(url):

@@ -1,14 +1,9 @@
 """Stock lm-eval, on a small task written for these tests."""
 
 import json
-import os
-import subprocess
-import sys
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
-
-import yaml
 
 from tests.support.parts import SMOL, hub_model
 from tests.support.reference import assert_close
@@ -23,6 +18,9 @@ QUESTIONS = [
 
 def evaluate(backend, arguments):
     """Each choice's log-likelihood and whether it is greedy, in order."""
+    from lm_eval import simple_evaluate
+    from lm_eval.tasks import TaskManager
+
     with TemporaryDirectory() as name:
         folder = Path(name)
         rows = [
@@ -41,26 +39,11 @@ def evaluate(backend, arguments):
             "doc_to_target": "answer",
             "metric_list": [{"metric": "acc"}],
         }
-        (folder / "quiz.yaml").write_text(yaml.safe_dump(task))
-        command = [sys.executable, "-m", "lm_eval", "--model", backend, "--model_args", arguments]
-        command += [
-            "--tasks",
-            "quiz.yaml",
-            "--batch_size",
-            "4",
-            "--device",
-            "cpu",
-            "--log_samples",
-            "--output_path",
-            "out",
-        ]
-        environment = {**os.environ, "HF_DATASETS_CACHE": name, "HF_DATASETS_OFFLINE": "1"}
-        result = subprocess.run(
-            command, cwd=folder, env=environment, capture_output=True, text=True
-        )
-        assert result.returncode == 0, result.stderr[-3000:]
-        lines = next(folder.glob("out/**/samples_*.jsonl")).read_text().splitlines()
-    samples = sorted(map(json.loads, lines), key=lambda sample: sample["doc_id"])
+        task["dataset_kwargs"]["cache_dir"] = name
+        # Its own thousands of tasks take ten seconds to list.
+        options = {"task_manager": TaskManager(include_defaults=False), "bootstrap_iters": 0}
+        result = simple_evaluate(backend, arguments, [task], batch_size=4, device="cpu", **options)
+    samples = sorted(result["samples"]["quiz"], key=lambda sample: sample["doc_id"])
     return [
         (float(score), greedy) for sample in samples for score, greedy in sample["filtered_resps"]
     ]

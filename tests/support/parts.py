@@ -1,5 +1,6 @@
 """Real models and libraries, fetched or built once into a cache outside the checkout."""
 
+import fcntl
 import os
 import shutil
 import subprocess
@@ -47,11 +48,15 @@ def fetch(what, *command, **options):
 def cached(name, build):
     """The cache's folder of that name, which `build` fills unless it once finished doing so."""
     folder = CACHE / name
-    if not (folder / ".complete").exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        build(folder)
-        (folder / ".complete").touch()
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with (CACHE / f".{name}.lock").open("w") as lock:
+        # Another process of the tests may be building the same.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / ".complete").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            build(folder)
+            (folder / ".complete").touch()
     return folder
 
 

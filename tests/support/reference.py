@@ -30,9 +30,9 @@ class Reference:
             return self.model(torch.tensor([ids]), use_cache=False).logits[0].double().numpy()
 
     def logprobs(self, ids, temperature=1.0):
-        from scipy.special import log_softmax
+        import torch
 
-        return log_softmax(self.logits(ids) / temperature, axis=-1)
+        return torch.from_numpy(self.logits(ids)).div_(temperature).log_softmax(-1).numpy()
 
     def scores(self, ids, temperature=1.0):
         """The logprob of each token but the first."""

@@ -22,6 +22,8 @@ from tests.support.weights import (
     small,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def gateway():

@@ -28,6 +28,8 @@ from tests.support.weights import (
 from tokenport_adapters.checkpoints import inspect_checkpoint
 from tokenport_adapters.registry import ReplicaSpec
 
+pytestmark = pytest.mark.slow
+
 WEIGHTS = "models/smol/weights"
 
 

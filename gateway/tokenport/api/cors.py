@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenport.api.service import Service
 
-_READABLE = [
+READABLE_HEADERS = [
     *("x-request-id", "x-tokenport-approximated", "retry-after", "x-should-retry"),
     *(
         f"x-ratelimit-{figure}-{what}"
@@ -25,5 +25,7 @@ class Cors:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self.app
         if origins := self.service.config.cors_origins:
-            app = CORSMiddleware(app, origins, ["GET", "POST"], ["*"], expose_headers=_READABLE)
+            app = CORSMiddleware(
+                app, origins, ["GET", "POST"], ["*"], expose_headers=READABLE_HEADERS
+            )
         await app(scope, receive, send)
