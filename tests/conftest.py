@@ -10,6 +10,7 @@ from tests.support.gateway import serving, smol_config
 from tests.support.parts import GPT2, SMOL, gguf, hub_model
 from tests.support.servers import llama_server, vllm_server
 from tests.support.triton import MODELS, triton_server
+from tests.support.weights import checkpoint_gguf, small
 
 lanes.share_the_cores()
 os.environ["HF_DATASETS_OFFLINE"] = "1"
@@ -23,6 +24,13 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(lanes.lane_of(item)))
     yield
     items.sort(key=lanes.urgency)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Stops a lane's engines with it, or they would all hold their memory to the end."""
+    if nextitem and lanes.is_last_with_its_engines(item, nextitem):
+        item.session._setupstate.teardown_exact(None)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -51,6 +59,8 @@ def _serve_smol_and_gpt2(engine, source):
         short: {"source": name, "replicas": [{"engine": engine, "source": str(source(name))}]}
         for short, name in (("smol", SMOL), ("gpt2", GPT2))
     }
+    if engine == "llamacpp":
+        models["small"] = small(replicas=[{"source": str(checkpoint_gguf(0))}])
     return serving(config=_with_tools({"models": models}))
 
 

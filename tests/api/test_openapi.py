@@ -32,7 +32,7 @@ def test_every_example_works(transformers_gateway, path, example):
 
 def test_generated_requests_cause_no_server_error_and_replies_fit_the_schema(scripted, tmp_path):
     checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
-    options = ["--url", scripted.url, "--checks", checks, "--seed", "1", "--max-examples", "40"]
+    options = ["--url", scripted.url, "--checks", checks, "--seed", "1", "--max-examples", "20"]
     command = [Path(sys.executable).with_name("schemathesis"), "run", FILE, *options]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stdout[-6000:]

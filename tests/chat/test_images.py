@@ -2,7 +2,6 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from tests.support.gateway import serving
 from tests.support.http import CHAT, joined, user
 from tests.support.images import about, data_url, painted
 from tests.support.parts import VLM, hub_model
-from tests.support.reference import assert_close
+from tests.support.reference import assert_close, remembered
 from tests.support.servers import vllm_server
 
 pytestmark = pytest.mark.slow
@@ -22,17 +21,17 @@ QUESTION = "What colour is it?"
 GREEDY = {"temperature": 0, "max_tokens": 6, "return_token_ids": True, "logprobs": True}
 
 
-@cache
-def expected(*colours, splits=False, size=(96, 64)):
+@remembered
+def expected(*colours, splits=False, size=(96, 64), question=QUESTION, count=GREEDY["max_tokens"]):
     """The prompt, the greedy ids, and each step's logprobs."""
     processor = AutoProcessor.from_pretrained(hub_model(VLM))
     model = AutoModelForImageTextToText.from_pretrained(hub_model(VLM), dtype="float32")
-    parts = [*({"type": "image"} for _ in colours), {"type": "text", "text": QUESTION}]
+    parts = [*({"type": "image"} for _ in colours), {"type": "text", "text": question}]
     text = processor.apply_chat_template(user(parts), add_generation_prompt=True)
     images = [[painted(colour, size) for colour in colours]]
     inputs = processor(text=text, images=images, return_tensors="pt", do_image_splitting=splits)
     options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    output = model.generate(**inputs, max_new_tokens=GREEDY["max_tokens"], **options)
+    output = model.generate(**inputs, max_new_tokens=count, **options)
     prompt = inputs["input_ids"][0].tolist()
     return (
         prompt,

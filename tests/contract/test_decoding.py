@@ -27,11 +27,11 @@ def test_beam_search_gives_transformers_sequences_and_scores(engine, options):
 
 
 def test_a_seeded_beam_sample_has_true_logprobs_and_is_the_same_everywhere(
-    engine, transformers_gateway
+    engine, llamacpp_gateway
 ):
     fields = {"num_beams": 2, "n": 2, "do_sample": True, "top_k": 8, "temperature": 1.5, "seed": 3}
     fields |= {"max_tokens": 4, "logprobs": 1}
-    ours, theirs = (choices(each, IDS, **fields) for each in (engine, transformers_gateway))
+    ours, theirs = (choices(each, IDS, **fields) for each in (engine, llamacpp_gateway))
     assert [each["token_ids"] for each in ours] == [each["token_ids"] for each in theirs]
     for choice in ours:
         values = reference(SMOL).scores(IDS + choice["token_ids"])[len(IDS) - 1 :]

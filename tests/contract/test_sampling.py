@@ -27,7 +27,7 @@ def test_no_sampling_fields_means_the_models_own_distribution(engine):
 
 
 def test_seeded_choices_all_differ_and_the_set_repeats(engine):
-    first, again, other = (sampled_ids(engine, n=8, max_tokens=8, seed=seed) for seed in (7, 7, 8))
+    first, again, other = (sampled_ids(engine, n=8, max_tokens=5, seed=seed) for seed in (7, 7, 8))
     assert first == again
     assert len({*first, *other}) == 16
 

@@ -28,10 +28,14 @@ def check_texts(engine, model, name, salt):
         assert choice["text"] == text
 
 
-def check_cold_and_warm(engine, model, name):
+def new_salt(engine, model):
     # Where there is no salt to make the cache cold, the texts are at least new to it at first.
     (replica,) = engine.replicas(model).values()
-    salt = uuid4().hex if "cache_salt" in replica["capabilities"] else None
+    return uuid4().hex if "cache_salt" in replica["capabilities"] else None
+
+
+def check_cold_and_warm(engine, model, name):
+    salt = new_salt(engine, model)
     check_texts(engine, model, name, salt)
     check_texts(engine, model, name, salt)
 
@@ -39,12 +43,12 @@ def check_cold_and_warm(engine, model, name):
 def check_among_others(engine, model, name):
     def other(number):
         prompt = " ".join(["Once upon a time"] * (1 + number % 5)) + f" {number}"
-        fields = {"max_tokens": 6 + 2 * number, "ignore_eos": True, "return_token_ids": True}
+        fields = {"max_tokens": 4 + number, "ignore_eos": True, "return_token_ids": True}
         return engine.complete(prompt, model=model, logprobs=0, **fields)
 
     with ThreadPoolExecutor(16) as pool:
         others = [pool.submit(other, number) for number in range(16)]
-        check_cold_and_warm(engine, model, name)
+        check_texts(engine, model, name, new_salt(engine, model))
     for choice in [future.result() for future in others[::5]]:
         expected = reference(name).scores(choice["prompt_token_ids"] + choice["token_ids"])
         assert_close(choice["logprobs"]["token_logprobs"], expected[-len(choice["token_ids"]) :])

@@ -10,7 +10,7 @@ from tests.support.gateway import serving
 from tests.support.http import CHAT, COMPLETIONS, LOGPROBS, joined, user
 from tests.support.older_transformers import generate, generate_all
 from tests.support.parts import SMOL, T5, hub_model
-from tests.support.reference import assert_close, reference, tokenizer
+from tests.support.reference import assert_close, reference, remembered, tokenizer
 
 STORY, TASK = "Once upon a time, there was a", "translate English to German: How old are you?"
 PROMPTS = {SMOL: STORY, T5: TASK}
@@ -54,7 +54,7 @@ def older():
         for name in PROMPTS
         for kind, options in {**OLDER, "forced": forced(name)}.items()
     }
-    return dict(zip(cases, generate_all(list(cases.values())), strict=True))
+    return dict(zip(cases, remembered(generate_all)(list(cases.values())), strict=True))
 
 
 @pytest.mark.parametrize("kind", OLDER)

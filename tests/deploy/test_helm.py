@@ -13,13 +13,13 @@ from tests.support.gateway import attached, free_port, run_cli
 from tests.support.parts import ROOT, SMOL, gguf
 from tests.support.servers import VLLM_ON_A_CPU, llama_server_program, running, vllm_python
 
+pytestmark = pytest.mark.slow
+
 CHART = ROOT / "deploy" / "helm" / "tokenport"
 EXAMPLE = ["-f", CHART.with_name("example-values.yaml")]
 PARSE_VLLM_FLAGS = """
 from vllm.entrypoints.launchers.cli_args import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-pytestmark = pytest.mark.slow
 flags = make_arg_parser(FlexibleArgumentParser()).parse_args()
 print(flags.model_tag, *flags.served_model_name, flags.max_model_len, flags.max_num_seqs)
 """

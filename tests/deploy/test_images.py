@@ -13,8 +13,9 @@ import yaml
 from tests.support.chain import ChainEngine
 from tests.support.gateway import free_port, run_cli, smol_config
 from tests.support.http import Client
-from tests.support.parts import ROOT, SMOL, fetch, gguf
+from tests.support.parts import ROOT, fetch, kept_environment
 from tests.support.servers import conda_programs, running
+from tests.support.weights import checkpoint_gguf, small
 
 pytestmark = pytest.mark.slow
 
@@ -29,10 +30,10 @@ def instructions(stage):
 
 
 class Image:
-    def __init__(self, folder):
+    def __init__(self, name, folder):
         self._source, self._config = folder / "src", folder / "config.yaml"
         self._source.mkdir()
-        self.venv = folder / "venv"
+        self.venv = kept_environment(f"image-{name}", DEPLOY / "Dockerfile")
         path = [self.venv / "bin", Path(sys._base_executable).parent, os.environ["PATH"]]
         self._variables = {"VIRTUAL_ENV": str(self.venv), "PATH": os.pathsep.join(map(str, path))}
 
@@ -63,16 +64,21 @@ class Image:
                 assert choice["finish_reason"] == "length"
 
 
-def test_the_commands_of_both_images_install_a_gateway_that_serves(tmp_path):
-    file, image = gguf(SMOL), Image(tmp_path)
+def test_the_gateway_images_commands_install_one_that_serves_without_torch(tmp_path):
+    image = Image("gateway", tmp_path)
     image.build("build-gateway")
     assert not list(image.venv.glob("lib/*/site-packages/torch"))
     with ChainEngine() as engine:
         shared = {"url": f"redis://127.0.0.1:{free_port()}"}
         image.check_that_it_serves(engine.replica("remote"), shared_limits=shared)
+
+
+def test_the_engines_images_commands_install_one_that_serves_on_both(tmp_path):
+    replicas = [{"name": "torch"}, {"name": "gguf", "source": str(checkpoint_gguf(0))}]
+    image = Image("engines", tmp_path)
+    image.build("build-gateway")
     image.build("build-engines")
-    image.check_that_it_serves({"name": "torch"}, {"name": "gguf", "source": str(file)})
-    shutil.rmtree(image.venv)
+    image.check_that_it_serves(*replicas, model=small())
 
 
 @pytest.mark.parametrize("stage", ["gateway", "engines"])

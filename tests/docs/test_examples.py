@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -14,8 +13,8 @@ import yaml
 
 from tests.support.gateway import attached, serving, smol_config
 from tests.support.http import ADMIN_KEY
-from tests.support.pages import PAGES, blocks, commands, file_name
-from tests.support.parts import ROOT, SMOL, gguf, hub_model
+from tests.support.pages import PAGES, blocks, commands, file_name, last_step_of
+from tests.support.parts import SMOL, gguf, hub_model
 from tests.support.weights import checkpoint, checkpoint_gguf, lora, small
 
 pytestmark = pytest.mark.slow
@@ -97,8 +96,7 @@ def test_a_pages_examples_work(reader, gateway, page):
 
 
 def test_the_readme_works_on_what_make_serve_starts(reader):
-    plan = subprocess.check_output(["make", "serve", "-n", "-s"], cwd=ROOT, text=True)
-    with serving(*shlex.split(plan.splitlines()[-1])[2:]) as gateway:
+    with serving(*last_step_of(["make", "serve"])[2:]) as gateway:
         printed = reader.follow("README", gateway)
     for words in ("The capital of France is Paris.", '"sum_logprob"', " Paris. [-0."):
         assert words in printed

@@ -3,17 +3,17 @@
 import json
 import re
 import shlex
-import subprocess
+import tomllib
 
 import pytest
 import yaml
 from typer.testing import CliRunner
 
-from tests.support.pages import FENCE, PAGES, blocks, commands
-from tests.support.parts import ROOT
+from tests.support.pages import FENCE, PAGES, blocks, commands, last_step_of
 from tokenport.cli import serve
 from tokenport.cli.commands import app
 from tokenport.config_file import load_config
+from tokenport_adapters.registry import ENTRY_POINT_GROUP
 
 RUN_ON_A_GATEWAY = {"curl", "echo", "export", "lm_eval", "tokenport"}
 # In tests/install, tests/deploy and, for the trainer, tests/training.
@@ -52,7 +52,7 @@ def test_no_example_is_of_a_kind_that_the_tests_leave_out():
     programs = {next(word for word in words if "=" not in word) for words in all_commands()}
     assert programs <= {"make", *RUN_ON_A_GATEWAY, *RUN_ELSEWHERE}
     languages = {each for file in PAGES.values() for each, _ in FENCE.findall(file.read_text())}
-    assert languages <= {"", "sh", "python", "yaml", "json"}
+    assert languages <= {"", "sh", "python", "yaml", "json", "toml"}
 
 
 def in_language(language):
@@ -73,6 +73,11 @@ def test_every_config_is_valid(block, tmp_path, monkeypatch):
     assert load_config(file).models.keys() == whole["models"].keys()
 
 
+@in_language("toml")
+def test_the_entry_point_is_the_one_that_engines_are_found_by(block):
+    assert list(tomllib.loads(block)["project"]["entry-points"]) == [ENTRY_POINT_GROUP]
+
+
 @in_language("json")
 def test_every_reply_is_json(block):
     assert [json.loads(value) for value in re.split(r"\n(?=\{)", block)]
@@ -84,10 +89,8 @@ def test_every_reply_is_json(block):
     ids=shlex.join,
 )
 def test_every_make_target_exists_and_every_way_to_serve_is_accepted(words, tmp_path, monkeypatch):
-    if words[0] == "make":
-        plan = subprocess.check_output([*words, "-n", "-s"], cwd=ROOT, text=True)
-        if (words := shlex.split(plan.splitlines()[-1]))[1] != "serve":
-            return
+    if words[0] == "make" and (words := last_step_of(words))[1] != "serve":
+        return
     served = []
     monkeypatch.setattr(serve, "_run", lambda config, *_: served.append(config))
     monkeypatch.chdir(tmp_path)

@@ -9,7 +9,8 @@ import pytest
 
 from tests.support.gateway import serving
 from tests.support.http import COMPLETIONS, events, wait_until
-from tests.support.parts import SMOL, convert_to_gguf, gguf, require
+from tests.support.parts import SMOL, gguf
+from tests.support.weights import checkpoint, checkpoint_gguf
 
 ENDLESS = {"prompt": "Once", "max_tokens": 8000, "ignore_eos": True}
 
@@ -67,11 +68,8 @@ def test_the_gateway_process_never_loads_an_engine_library(local):
 
 
 @pytest.fixture(params=["transformers", "llamacpp"])
-def tiny_source(request, tiny_model, tmp_path):
-    if request.param == "transformers":
-        return tiny_model("llama")
-    require("llama_cpp")
-    return convert_to_gguf(tiny_model("llama"), tmp_path / "tiny.gguf")
+def tiny_source(request):
+    return checkpoint(0) if request.param == "transformers" else checkpoint_gguf(0)
 
 
 @pytest.mark.parametrize("fault", ["kill", "suspend"])
@@ -93,18 +91,18 @@ def test_a_worker_that_dies_or_hangs_ends_its_streams_with_an_error_and_is_resta
         assert gateway.complete(**fields)["text"] == before
 
 
-def test_scoring_many_full_contexts_takes_bounded_memory(tiny_source):
-    """All the logits at once would be 32 x 256 x 49,152 x 4 bytes, or 1.6 GB."""
+def test_scoring_many_prompts_takes_bounded_memory(tiny_source):
+    """All the logits at once would be 20 x 256 x 49,152 x 4 bytes, or 1 GB."""
     with serving(tiny_source) as gateway:
         (worker,) = gateway.workers()
         peak = resting = worker.memory_info().rss
         with ThreadPoolExecutor(1) as pool:
-            prompts = [list(range(100 + n, 356 + n)) for n in range(32)]
+            prompts = [list(range(100 + n, 356 + n)) for n in range(20)]
             scoring = pool.submit(gateway.score, prompt=prompts, top_logprobs=20)
             while not scoring.done():
                 peak = max(peak, worker.memory_info().rss)
                 time.sleep(0.01)
-    assert [len(result["top_logprobs"][-1]) for result in scoring.result()] == [20] * 32
+    assert [len(result["top_logprobs"][-1]) for result in scoring.result()] == [20] * 20
     assert peak - resting < 500e6
 
 

@@ -37,6 +37,7 @@ def test_each_server_takes_over_a_greedy_stream(request, server):
     else:
         kind = "vllm" if server == "vllm" else "llamacpp"
         spare = {"engine": kind, "url": request.getfixturevalue(f"{server}_url")}
-    with beside_the_transformers_worker({"name": "spare", **spare}) as (gateway, kill):
-        choice = broken_stream(gateway, kill, temperature=0)
+    first = llamacpp_spare() | {"name": "first"}
+    with attached(first, {"name": "spare", **spare}, admin_key=ADMIN_KEY) as gateway:
+        choice = broken_stream(gateway, gateway.workers()[0].kill, temperature=0)
     assert choice["token_ids"] == greedy_ids()

@@ -1,14 +1,13 @@
 """Compares the gateway's choices with what transformers' `generate` returns."""
 
 import json
-from functools import cache
 
 from tests.support.http import COMPLETIONS
 from tests.support.older_transformers import generate
-from tests.support.reference import assert_close, reference
+from tests.support.reference import assert_close, reference, remembered
 
 
-@cache
+@remembered
 def expected(name, ids, options):
     return generate(reference(name).model, list(ids), **json.loads(options))
 

@@ -26,4 +26,8 @@ def lane_of(item):
 
 def urgency(item):
     """The long lanes go first, so that neither process is left with one at the end."""
-    return lane_of(item) not in ("local", "remote"), not item.get_closest_marker("slow")
+    return lane_of(item) != "remote", lane_of(item) != "local", not item.get_closest_marker("slow")
+
+
+def is_last_with_its_engines(item, following):
+    return lane_of(item) in ("local", "remote") and lane_of(following) != lane_of(item)

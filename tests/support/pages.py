@@ -1,7 +1,9 @@
 """The README and the docs, and the examples in them."""
 
+import os
 import re
 import shlex
+import subprocess
 
 from tests.support.parts import ROOT
 
@@ -27,6 +29,13 @@ def commands(script):
             if words:
                 yield written, words
             written = ""
+
+
+def last_step_of(make):
+    """The words of the last command that it would run, whatever make is running the tests."""
+    variables = {"PATH": os.environ["PATH"]}
+    plan = subprocess.check_output([*make, "-n", "-s"], cwd=ROOT, env=variables, text=True)
+    return shlex.split(plan.splitlines()[-1])
 
 
 def file_name(block):

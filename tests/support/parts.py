@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tarfile
 from functools import cache
+from hashlib import sha256
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -57,6 +58,18 @@ def cached(name, build):
             folder.mkdir()
             build(folder)
             (folder / ".complete").touch()
+    return folder
+
+
+def kept_environment(name, *recipes):
+    """A folder for a virtual environment, which keeps all but Tokenport until the files change."""
+    files = [ROOT / "pyproject.toml", ROOT / "constraints.txt", *recipes]
+    digest = sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
+    for older in set(CACHE.glob(f"{name}-*")) - {CACHE / f"{name}-{digest}"}:
+        shutil.rmtree(older)
+    folder = cached(f"{name}-{digest}", lambda _: None)
+    if (pip := folder / "bin" / "pip").exists():
+        fetch("pip", pip, "uninstall", "--yes", "tokenport")
     return folder
 
 

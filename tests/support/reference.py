@@ -1,10 +1,16 @@
 """Expected values, from transformers used in the plainest way."""
 
-from functools import cache
+from functools import cache, cached_property, lru_cache
+from importlib.metadata import version
 
+import joblib
 import numpy as np
 
-from tests.support.parts import hub_model
+from tests.support.parts import CACHE, hub_model
+
+_LIBRARIES = "-".join(f"{name}-{version(name)}" for name in ("torch", "transformers"))
+remembered = joblib.Memory(CACHE / f"references-{_LIBRARIES}", verbose=0).cache
+"""Keeps a reference's answers on disk, by their arguments. Never for Tokenport's own output."""
 
 TEXTS = [
     "Crabs 🦀🦀 wave at the family 👨‍👩‍👧 on the beach.",
@@ -16,11 +22,15 @@ TEXTS = [
 
 class Reference:
     def __init__(self, folder):
+        self.folder = folder
+
+    @cached_property
+    def model(self):
         from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-        is_causal = not AutoConfig.from_pretrained(folder).is_encoder_decoder
+        is_causal = not AutoConfig.from_pretrained(self.folder).is_encoder_decoder
         kind = AutoModelForCausalLM if is_causal else AutoModelForSeq2SeqLM
-        self.model = kind.from_pretrained(folder, dtype="float32").eval()
+        return kind.from_pretrained(self.folder, dtype="float32").eval()
 
     def logits(self, ids):
         """One row for each token: the logits of the token after it. No cache, no batch."""
@@ -52,9 +62,38 @@ class Reference:
         return output[0, len(ids) :].tolist()
 
 
-@cache
+class _Published(Reference):
+    """A model from the hub, whose folder is named by its commit, and is slow to run."""
+
+    def logits(self, ids):
+        return _logits(self.folder, tuple(ids)).astype(float)
+
+    def scores(self, ids, temperature=1.0):
+        return _answer(self.folder, "scores", list(map(int, ids)), temperature)
+
+    def greedy(self, ids, count, **options):
+        return _answer(self.folder, "greedy", ids, count, **options)
+
+    @property
+    def model(self):
+        return _loaded(self.folder).model
+
+
+_loaded = cache(Reference)
+
+
+@lru_cache(maxsize=32)
+def _logits(folder, ids):
+    return _loaded(folder).logits(list(ids)).astype(np.float32)
+
+
+@remembered
+def _answer(folder, method, *arguments, **options):
+    return getattr(_loaded(folder), method)(*arguments, **options)
+
+
 def reference(name):
-    return Reference(hub_model(name))
+    return _Published(hub_model(name))
 
 
 @cache

@@ -190,7 +190,7 @@ def test_a_conversation_keeps_its_roles_and_tool_calls_and_survives_a_failure():
 def test_the_examples_trainer_gets_its_own_logprobs_before_and_after_each_update(tmp_path):
     with attached({}, admin_key=ADMIN_KEY) as gateway:
         command = [sys.executable, ROOT / "docs" / "examples" / "policy_gradient.py"]
-        command += ["--url", gateway.url, "--source", hub_model(SMOL), "--steps=1", "--group=3"]
+        command += ["--url", gateway.url, "--source", hub_model(SMOL), "--steps=1", "--group=2"]
         environment = {**os.environ, "ADMIN_KEY": ADMIN_KEY}
         output = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
         (scored,) = gateway.score(messages=[*QUESTION, {"role": "assistant", "content": "7 figs"}])

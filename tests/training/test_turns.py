@@ -9,8 +9,9 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from tests.support.chat import TOOLS, real_template, saying
 from tests.support.http import CHAT, LOGPROBS, joined, user
 from tests.support.parts import SMOL, llama_source
-from tests.support.reference import assert_close, reference, tokenizer
+from tests.support.reference import assert_close, tokenizer
 from tests.support.scripted import playing, scripted_gateway
+from tests.support.weights import checkpoint_reference
 from tokenport.client import Client, Conversation
 from tokenport_adapters.protocol import Step
 
@@ -198,7 +199,7 @@ def test_fifty_sampled_conversations_never_drift(llamacpp_gateway):
             talk.send(question)
         return talk
 
-    with Client(llamacpp_gateway.url, "smol") as client, ThreadPoolExecutor(16) as threads:
+    with Client(llamacpp_gateway.url, "small") as client, ThreadPoolExecutor(16) as threads:
         talks = list(threads.map(converse, range(50)))
         rescored = list(
             threads.map(client.convert_messages_to_experience, [t.messages for t in talks])
@@ -214,7 +215,7 @@ def test_fifty_sampled_conversations_never_drift(llamacpp_gateway):
         assert scored.tokens[: len(whole.tokens)].tolist() == whole.tokens.tolist()
         assert_close(whole.logprobs[whole.action_mask], scored.logprobs[scored.action_mask])
         would_drift += sum(encode(tokenizer(SMOL).decode(ids)) != ids for ids in said)
-    expected = reference(SMOL).scores(whole.tokens.tolist())[whole.prompt_length - 1 :]
+    expected = checkpoint_reference(0).scores(whole.tokens.tolist())[whole.prompt_length - 1 :]
     assert_close(whole.logprobs[whole.action_mask], expected[whole.action_mask])
     print(f"{would_drift} of 150 turns would have drifted")
     assert would_drift, "so this shows nothing"
