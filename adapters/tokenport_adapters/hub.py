@@ -51,8 +51,10 @@ def _refuse_missing_path(source: str) -> None:
 
 
 def _hub_error(source: str, error: Exception) -> LoadError:
-    cause = str(error).strip().partition("\n")[0]
+    responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+    statuses = [f"status {each.status_code}" for each in responses if each is not None]
+    cause = statuses[0] if statuses else str(error).strip().partition("\n")[0].rstrip(".")
     return LoadError(
-        f"'{source}' is not a folder, and the Hugging Face hub did not give it: {cause} "
+        f"'{source}' is not a folder, and the Hugging Face hub did not give it ({cause}). "
         "Check the name and revision, and set HF_TOKEN if the model is gated or private."
     )

@@ -1,10 +1,14 @@
 """Finds an engine by name. Another package adds one through the `tokenport.engines` entry point."""
 
 import pkgutil
+import shlex
+import shutil
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
@@ -103,8 +107,14 @@ def require_extra(extra: str, *modules: str) -> None:
     if missing := [module for module in modules if find_spec(module) is None]:
         raise LoadError(
             f"the '{extra}' extra is not installed (no module {missing[0]}). "
-            f"In Tokenport's folder, run: pip install '.[{extra}]'"
+            f"In Tokenport's folder, run: {_pip()} install '.[{extra}]'"
         )
+
+
+def _pip() -> str:
+    """After `make serve`, the pip on the PATH is not that of the gateway's environment."""
+    is_ours = Path(shutil.which("pip") or "").parent == Path(sys.executable).parent
+    return "pip" if is_ours else f"{shlex.quote(sys.executable)} -m pip"
 
 
 def _targets() -> dict[str, str]:

@@ -46,7 +46,8 @@ async def serve(service: Service, server: Server, listener: socket.socket, url: 
     loading = asyncio.create_task(load())
     try:
         await server.serve([listener])
-        loading.cancel()
+        if loading.cancel():
+            log.info("stopped before the models had loaded")
         with suppress(asyncio.CancelledError):
             await loading
     finally:

@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from tests.support.gateway import has_ended, run_cli, serving
+from tests.support.gateway import free_port, has_ended, run_cli, serving
 from tests.support.http import COMPLETIONS, wait_until
 from tests.support.parts import GPT2, SMOL, gguf, hub_model
 
@@ -70,3 +70,12 @@ def test_it_is_alive_during_a_load_and_a_signal_then_leaves_no_child(number):
         assert gateway.process.wait(60) == (-number if number == signal.SIGKILL else 0)
         wait_until(lambda: has_ended(worker))
         assert "Traceback" not in gateway.log
+        assert number == signal.SIGKILL or "stopped before the models had loaded" in gateway.log
+
+
+def test_an_engine_that_is_down_gets_one_warning_with_the_remedy():
+    url = f"http://127.0.0.1:{free_port()}"
+    with serving(hub_model(SMOL), "--engine", "vllm", "--url", url) as gateway:
+        assert "'vllm' is down" in gateway.refused(COMPLETIONS, 503, prompt="a")["message"]
+        (warning,) = [line for line in gateway.log.splitlines() if "WARNING" in line]
+    assert "Check its server" in warning

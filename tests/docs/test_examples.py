@@ -98,7 +98,7 @@ def test_a_pages_examples_work(reader, gateway, page):
 def test_the_readme_works_on_what_make_serve_starts(reader):
     with serving(*last_step_of(["make", "serve"])[2:]) as gateway:
         printed = reader.follow("README", gateway)
-    for words in ("The capital of France is Paris.", '"sum_logprob"', " Paris. [-0."):
+    for words in ("The capital of France is Paris.", '"sum_logprob"', "' Paris' -0."):
         assert words in printed
 
 

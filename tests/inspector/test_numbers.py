@@ -71,7 +71,7 @@ def test_a_text_is_scored_with_its_perplexity_and_no_character_is_split(page, ga
 
 def test_two_replicas_stand_side_by_side_with_the_difference_at_each_token(page, gateway):
     page.emulate_media(color_scheme="dark")
-    page.set_viewport_size({"width": 1120, "height": 860})
+    page.set_viewport_size({"width": 1120, "height": 830})
     visit(page, gateway, "Compare", text=TEXTS[3])
     run(page)
     exact = reference(SMOL).scores(tokenizer(SMOL).encode(TEXTS[3]))
@@ -79,7 +79,7 @@ def test_two_replicas_stand_side_by_side_with_the_difference_at_each_token(page,
     differences = np.array(quantised["logprobs"][1:]) - exact
     assert page.locator(".pair h3").all_text_contents() == ["f32", "q8_0"]
     largest = abs(differences).max()
-    assert_close(number(facts(page.locator("#result"))["Largest difference"]), largest)
+    assert_close(number(facts(page.locator("#result"))["Largest absolute difference"]), largest)
     bars = page.locator(".bars").get_attribute("d").split("v")[1:]
     assert_close([-float(bar.split("h")[0]) * largest for bar in bars], differences)
 

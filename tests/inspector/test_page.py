@@ -128,6 +128,15 @@ def test_one_replica_cannot_be_compared_with_itself(page, scripted):
     visit(page, scripted, "Compare")
     run(page)
     expect(page.get_by_role("alert")).to_contain_text("two different replicas")
+    page.get_by_role("tab", name="Complete").click()
+    expect(page.locator("[name=replica]")).to_have_value("")
+
+
+def test_greedy_logprobs_are_called_raw_whatever_the_mode(page, scripted):
+    visit(page, scripted, temperature=0)
+    page.locator("[name=logprobs_mode]").select_option("processed")
+    run(page)
+    assert facts(page.locator("#result"))["Logprobs"] == "raw"
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])

@@ -40,6 +40,18 @@ def test_a_file_saved_on_windows_reads_the_same(load, encoding):
     assert load(CONFIG.replace("\n", "\r\n"), encoding) == load(CONFIG)
 
 
+@pytest.mark.parametrize(
+    ("text", "where"),
+    [
+        (CONFIG + "limits: {max_failovers: off}\n", "config.yaml:8: limits.max_failovers"),
+        (CONFIG.replace("layers: 0", "layers: yes"), "config.yaml:7: .*n_gpu_layers"),
+    ],
+)
+def test_a_word_that_yaml_reads_as_true_or_false_is_no_number(load, text, where):
+    with pytest.raises(ConfigFileError, match=f"{where}: should be a number"):
+        load(text)
+
+
 def test_big_endian_utf_16_reads_the_same(load):
     assert load("\ufeff" + CONFIG, "utf-16-be") == load(CONFIG)
 

@@ -8,7 +8,7 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from functools import cached_property
 from hashlib import blake2b
 
-from tokenport_adapters.errors import EngineError, LoadError
+from tokenport_adapters.errors import EngineError, EngineUnavailable, LoadError
 from tokenport_adapters.guide import Guide, Lexicon, Pieces
 from tokenport_adapters.protocol import Codec, EngineInfo, Job, Status, Step
 from tokenport_adapters.registry import ReplicaSpec
@@ -185,6 +185,8 @@ class RemoteEngine(ABC):
         if self.status != (down := Status("down", reason)):
             cause = error.__cause__ or error
             detail = "" if str(cause) == reason else f" ({type(cause).__name__}: {cause})"
+            if isinstance(error, EngineUnavailable) and not self.local:
+                detail += ". Check its server and its url; it joins once that answers"
             log.warning("%s is kept out: %s%s", self.spec.name, reason, detail)
         self.status = down
 

@@ -141,4 +141,6 @@ async def _load(models: dict[str, Model]) -> None:
         try:
             await model.load()
         except* LoadError as errors:
-            raise LoadError(f"model '{name}': {errors.exceptions[0]}") from errors
+            cause = str(errors.exceptions[0])
+            is_named = cause.startswith(f"'{name}'")
+            raise LoadError(cause if is_named else f"model '{name}': {cause}") from errors

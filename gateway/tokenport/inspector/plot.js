@@ -4,7 +4,7 @@ import { element, shape } from "./dom.js";
 import { figure } from "./numbers.js";
 
 export class Plot {
-  /** Is told the index of the bar that is pointed at, or null. */
+  /** Is told the index of the bar that is pointed at, or null, and where that is. */
   onPoint = () => {};
   #cursor = shape("rect", { class: "cursor", y: -1, width: 1, height: 2, visibility: "hidden" });
 
@@ -40,8 +40,12 @@ export class Plot {
       area,
     );
     area.addEventListener("pointermove", (event) => {
-      const { left, width } = area.getBoundingClientRect();
-      this.onPoint(Math.floor(((event.clientX - left) / width) * values.length));
+      const { left, width, top, bottom } = area.getBoundingClientRect();
+      this.onPoint(Math.floor(((event.clientX - left) / width) * values.length), {
+        left: event.clientX,
+        top,
+        bottom,
+      });
     });
     area.addEventListener("pointerleave", () => this.onPoint(null));
   }

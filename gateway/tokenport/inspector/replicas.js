@@ -10,8 +10,9 @@ let models = [];
 let problem = "";
 let timer;
 
-export function replicasOf(name) {
-  return models.find((model) => model.id === name)?.replicas ?? [];
+/** The one in the menu, as `/v1/models` describes it. */
+export function chosenModel() {
+  return models.find(({ id }) => id === $("#model").value) ?? { replicas: [], defaults: {} };
 }
 
 /** Asks the gateway now, and again from time to time while the page is in view. */
@@ -31,27 +32,28 @@ export async function refreshModels(mayAsk = false) {
     ordered.map(({ id, task }) => [id, task === "embed" ? `${id} (embeddings)` : id]),
   );
   showReplicas();
-  const isLoading = replicasOf($("#model").value).some((replica) => replica.state === "loading");
+  const isLoading = chosenModel().replicas.some((replica) => replica.state === "loading");
   clearTimeout(timer);
   timer = setTimeout(() => document.hidden || refreshModels(), isLoading ? SOON : LATER);
 }
 
 export function showReplicas() {
-  const model = models.find(({ id }) => id === $("#model").value);
-  const replicas = model?.replicas ?? [];
-  const context = model?.context_length ? `Context of ${model.context_length} tokens` : "";
+  const model = chosenModel();
+  const { replicas } = model;
+  const context = model.context_length ? `Context of ${model.context_length} tokens` : "";
   $("#about-model").textContent = problem || context;
   // A state that can no longer be confirmed is not shown.
   $("#replicas").replaceChildren(...(problem ? [] : replicas.map(card)));
   fillMenus(replicas.map(({ name }) => [name, name]));
-  for (const name of ["temperature", "top_p"])
-    fields[name].placeholder = model?.defaults[name] ?? 1;
-  fields.seed.placeholder = model?.defaults.seed ?? "random";
+  for (const name of ["temperature", "top_p"]) fields[name].placeholder = model.defaults[name] ?? 1;
+  const usual = $("#tab-chat").ariaSelected === "true" ? "all" : 16;
+  fields.max_tokens.placeholder = model.defaults.max_tokens ?? usual;
+  fields.seed.placeholder = model.defaults.seed ?? "random";
 }
 
 function fillMenus(names) {
-  const comparing = !fields.against.closest("fieldset").hidden;
-  setOptions(fields.replica, comparing ? names : [["", "any"], ...names]);
+  setOptions(fields.replica, [["", "any"], ...names]);
+  setOptions(fields.base, names);
   const before = fields.against.value;
   setOptions(fields.against, names);
   if (fields.against.value !== before) fields.against.selectedIndex = Math.min(1, names.length - 1);

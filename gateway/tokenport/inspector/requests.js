@@ -2,7 +2,7 @@
 
 import { $ } from "./dom.js";
 import { readMessages } from "./messages.js";
-import { replicasOf } from "./replicas.js";
+import { chosenModel } from "./replicas.js";
 
 const fields = $("#request").elements;
 
@@ -24,7 +24,7 @@ export const REQUESTS = {
     ];
   },
   score: () => [scoring(fields.replica.value)],
-  compare: () => [scoring(fields.replica.value), scoring(fields.against.value)],
+  compare: () => [scoring(fields.base.value), scoring(fields.against.value)],
 };
 
 function sampling() {
@@ -35,7 +35,9 @@ function sampling() {
     if (fields[name].value !== "") body[name] = fields[name].valueAsNumber;
   }
   const scored = can(replica, "logprobs");
-  if (scored) body.logprobs_mode = fields.logprobs_mode.value;
+  // Every mode is then raw, and the result should say so.
+  const isGreedy = (body.temperature ?? chosenModel().defaults.temperature) === 0;
+  if (scored) body.logprobs_mode = isGreedy ? "raw" : fields.logprobs_mode.value;
   if (can(replica, "return_token_ids")) body.return_token_ids = true;
   return { scored, top: alternatives(replica), body };
 }
@@ -61,8 +63,6 @@ function alternatives(replica) {
 
 /** Some engines give only text, and are then asked for no more. */
 function can(name, capability) {
-  const replicas = replicasOf($("#model").value).filter(
-    (replica) => !name || replica.name === name,
-  );
+  const replicas = chosenModel().replicas.filter((replica) => !name || replica.name === name);
   return !replicas.length || replicas.some((replica) => replica.capabilities.includes(capability));
 }

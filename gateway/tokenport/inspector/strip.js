@@ -61,11 +61,11 @@ export class Strip {
   }
 
   /** Shows that token's alternatives, or for an index that has no token, none. */
-  point(index) {
+  point(index, place) {
     const span = this.#spans[index];
     this.mark(index);
     this.onPoint(span ? index : null);
-    if (span) showTooltip(span, this.tokens[index]);
+    if (span) showTooltip(place ?? span.getClientRects()[0], this.tokens[index]);
     else hideTooltip();
   }
 

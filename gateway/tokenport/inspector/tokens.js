@@ -35,6 +35,7 @@ export function quoted(spelling) {
 function token(id, spelling, logprob, others) {
   const alternatives = others
     .map((other) => ({ spelling: other.token, logprob: real(other.logprob) }))
+    .filter((other) => other.logprob > -Infinity)
     .sort((first, second) => second.logprob - first.logprob);
   return { id, spelling, logprob: real(logprob), alternatives };
 }

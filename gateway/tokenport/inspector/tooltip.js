@@ -7,7 +7,7 @@ import { quoted } from "./tokens.js";
 const GAP = 6;
 const box = $("#tooltip");
 
-export function showTooltip(anchor, token) {
+export function showTooltip(beside, token) {
   const id = token.id === undefined ? "" : ` id ${token.id}`;
   box.replaceChildren(
     element(
@@ -22,7 +22,7 @@ export function showTooltip(anchor, token) {
   );
   if (token.note) box.append(element("p", {}, token.note));
   box.hidden = false;
-  place(anchor.getClientRects()[0]);
+  place(beside);
 }
 
 export function hideTooltip() {

@@ -14,6 +14,7 @@ export const VIEWS = {
   },
 
   async chat([request], result, signal) {
+    if (!request.body.messages.length) throw new Error("Add a message first.");
     const content = await generate(request, result, signal, ofChat);
     const keep = button("Add the reply to the chat", () => {
       addMessage("assistant", content);
@@ -42,6 +43,8 @@ export const VIEWS = {
     if (String(sides[0].token_ids) !== String(sides[1].token_ids)) {
       throw new Error("The model's tokenizer changed between the two requests. Run them again.");
     }
+    if (sides[0].token_ids.length < 2)
+      throw new Error("A text's first token has no logprob, so give a longer one.");
     showSideBySide(sides, result);
   },
 };
@@ -81,11 +84,11 @@ function showSideBySide(sides, result) {
     const about = facts({ ...totals(tokens), Version: sides[side].weight_version });
     return element("div", {}, element("h3", {}, sides[side].replica), strips[side].node, about);
   });
-  plot.onPoint = (index) => strips[1].point(index);
+  plot.onPoint = (index, place) => strips[1].point(index, place);
   result.append(
-    element("div", { class: "pair" }, ...columns),
     plot.node,
     facts(spread(differences)),
+    element("div", { class: "pair" }, ...columns),
   );
 }
 
@@ -99,7 +102,7 @@ function spread(differences) {
   const sizes = differences.filter((value) => value !== null).map(Math.abs);
   if (!sizes.length) return {};
   return {
-    "Largest difference": figure(sizes.reduce((most, size) => Math.max(most, size))),
+    "Largest absolute difference": figure(sizes.reduce((most, size) => Math.max(most, size))),
     "Mean absolute difference": figure(sizes.reduce((sum, size) => sum + size) / sizes.length),
   };
 }

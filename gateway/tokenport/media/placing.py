@@ -54,8 +54,8 @@ class ImagePlacer:
         try:
             require_extra("images", "transformers")
             return self._tokens_for(picture.size)
-        except LoadError as error:
-            message = f"This server cannot take images: {error}"
+        except LoadError:
+            message = "This server takes images only after pip install '.[images]'."
             raise ApiError(message, picture.param, code="unsupported_parameter") from None
         except OSError:
             why = "was refused by the model's processor; the gateway's log has its words"

@@ -95,7 +95,7 @@ class ChatRenderer:
         if (template := for_tools or self._templates.get("default")) is None:
             raise ApiError(
                 "This model has no chat template. Send a prompt to /v1/completions, "
-                "or set the model's chat_template in the server's config.",
+                "or give the server one with --chat-template, or chat_template in its config.",
                 "messages",
                 code="chat_template_error",
             )

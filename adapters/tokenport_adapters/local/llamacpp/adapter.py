@@ -1,10 +1,13 @@
 """The llama.cpp engine's options, under llama-cpp-python's names."""
 
+from pathlib import Path
 from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from tokenport_adapters.capabilities import CAPABILITIES
+from tokenport_adapters.errors import LoadError
+from tokenport_adapters.hub import is_gguf_file
 from tokenport_adapters.local.engine import Library, LocalEngine
 from tokenport_adapters.local.llamacpp.inspection import inspect_adapter, inspect_model
 from tokenport_adapters.local.options import LocalOptions
@@ -46,6 +49,9 @@ class LlamaCppOptions(LocalOptions):
 
 
 def _create(spec: ReplicaSpec) -> LocalEngine:
+    # First, since the extra takes minutes to build.
+    if is_gguf_file(spec.source) and not Path(spec.source).exists():
+        raise LoadError(f"'{spec.source}' does not exist. Check the path")
     require_extra("llamacpp", "llama_cpp", "joblib")
     options = LlamaCppOptions.model_validate(spec.options)
     library = Library(f"{__package__}.load:load", _CAPABILITIES, inspect_model, inspect_adapter)

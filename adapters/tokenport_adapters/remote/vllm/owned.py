@@ -81,7 +81,8 @@ class OwnedVllmEngine(VllmEngine):
             try:
                 require_extra("vllm", "vllm")
             except LoadError as error:
-                raise LoadError(f"a vllm replica has no url, and {error}") from None
+                remedy = "give a running vLLM's url (--url). The gateway cannot start one"
+                raise LoadError(f"{remedy}: {error}") from None
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
         key, flags = secrets.token_hex(16), options.model_extra or {}
