@@ -1,12 +1,12 @@
 """Stock lm-eval, on a small task written for these tests."""
 
 import json
-from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tests.support.parts import SMOL, hub_model
-from tests.support.reference import assert_close
+from tests.support.reference import assert_close, remembered
 
 QUESTIONS = [
     ("What is the capital of France?", ["Paris", "Rome", "the moon"], 0),
@@ -16,7 +16,7 @@ QUESTIONS = [
 ]
 
 
-def evaluate(backend, arguments):
+def evaluate(backend, arguments, questions=QUESTIONS):
     """Each choice's log-likelihood and whether it is greedy, in order."""
     from lm_eval import simple_evaluate
     from lm_eval.tasks import TaskManager
@@ -25,7 +25,7 @@ def evaluate(backend, arguments):
         folder = Path(name)
         rows = [
             {"question": text, "choices": choices, "answer": answer}
-            for text, choices, answer in QUESTIONS
+            for text, choices, answer in questions
         ]
         (folder / "quiz.jsonl").write_text("\n".join(map(json.dumps, rows)))
         task = {
@@ -49,14 +49,16 @@ def evaluate(backend, arguments):
     ]
 
 
-@cache
-def own_backend():
-    return evaluate("hf", f"pretrained={hub_model(SMOL)},dtype=float32")
+@remembered
+def own_backend(folder, questions, release):
+    """All that the answer depends on is an argument, so that it can be remembered."""
+    return evaluate("hf", f"pretrained={folder},dtype=float32", questions)
 
 
 def assert_matches_own_backend(url, tolerance=0.01):
     arguments = f"model=smol,base_url={url}/v1/completions,tokenizer={hub_model(SMOL)}"
     scores, greedy = zip(*evaluate("local-completions", arguments), strict=True)
-    expected_scores, expected_greedy = zip(*own_backend(), strict=True)
+    expected = own_backend(hub_model(SMOL), QUESTIONS, version("lm_eval"))
+    expected_scores, expected_greedy = zip(*expected, strict=True)
     assert (len(scores), greedy) == (12, expected_greedy)
     assert_close(scores, expected_scores, tolerance)

@@ -46,6 +46,13 @@ def with_lengths(
             raise ApiError(
                 f"{name} asks for {asked} tokens, but at most {most} can be sampled.", name
             )
+    _check_forced_positions(request, length, most)
+    if fewest != job.sampling.min_tokens:
+        job = replace(job, sampling=replace(job.sampling, min_tokens=fewest))
+    return replace(job, max_tokens=most)
+
+
+def _check_forced_positions(request: GenerationFields, length: int, most: int) -> None:
     taken = {length + most - 1} if request.forced_eos_token_id is not None else set()
     taken |= {length} if request.forced_bos_token_id is not None else set()
     for position, _ in request.forced_decoder_ids:
@@ -57,9 +64,6 @@ def with_lengths(
             span = f"this output has positions {length} to {length + most - 1}"
             message = f"forced_decoder_ids names position {position}, but {span}."
             raise ApiError(message, "forced_decoder_ids")
-    if fewest != job.sampling.min_tokens:
-        job = replace(job, sampling=replace(job.sampling, min_tokens=fewest))
-    return replace(job, max_tokens=most)
 
 
 def _asked_for(model: Model, job: Job, param: str, request: GenerationFields) -> int | None:
