@@ -138,7 +138,7 @@ def test_a_templates_own_complaint_reaches_the_caller(renderers):
 
 
 def test_a_model_without_a_template_says_how_to_get_one(vocabulary):
-    with pytest.raises(ApiError, match="set the model's chat_template"):
+    with pytest.raises(ApiError, match="give the server one with --chat-template"):
         render(ChatRenderer({}, vocabulary, False), TALK)
 
 
