@@ -14,6 +14,8 @@ from tests.support.weights import checkpoint_gguf, small
 
 lanes.share_the_cores()
 os.environ["HF_DATASETS_OFFLINE"] = "1"
+# Hundreds of gateways start, and each would compile the source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # torch and transformers make every full collection slow.
 gc.set_threshold(100_000)
 

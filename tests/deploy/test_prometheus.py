@@ -8,7 +8,7 @@ import yaml
 
 from tests.support.chain import ChainEngine
 from tests.support.gateway import attached, free_port
-from tests.support.http import COMPLETIONS, wait_until
+from tests.support.http import COMPLETIONS, LOOPBACK, wait_until
 from tests.support.parts import ROOT
 from tests.support.servers import conda_programs, running
 
@@ -25,7 +25,7 @@ def watched(tmp_path_factory):
     program = conda_programs("prometheus", "prometheus") / "prometheus"
 
     def ask(path, **parameters):
-        reply = httpx.get(f"{url}/api/v1/{path}", params=parameters, trust_env=False).json()
+        reply = httpx.get(f"{url}/api/v1/{path}", params=parameters, **LOOPBACK).json()
         assert reply["status"] == "success", reply
         return reply["data"]
 

@@ -8,7 +8,7 @@ from scipy.special import log_softmax
 
 from tests.support.failover import broken_stream, greedy_ids, llamacpp_spare
 from tests.support.gateway import attached, has_ended, run_cli
-from tests.support.http import ADMIN_KEY, COMPLETIONS, events, wait_until
+from tests.support.http import ADMIN_KEY, COMPLETIONS, LOOPBACK, events, wait_until
 from tests.support.parts import SMOL, hub_model
 from tests.support.reference import assert_close, reference, tokenizer
 from tests.support.servers import VLLM_ON_A_CPU, vllm_python
@@ -21,7 +21,7 @@ PROMPT = "Once upon a time, there was a"
 
 def test_vllm_stops_when_the_client_leaves(vllm_gateway, vllm_url):
     def metric(name):
-        text = httpx.get(f"{vllm_url}/metrics", trust_env=False).text
+        text = httpx.get(f"{vllm_url}/metrics", **LOOPBACK).text
         return float(re.search(rf"^vllm:{name}\S* (\S+)$", text, re.MULTILINE)[1])
 
     before = metric("generation_tokens_total")

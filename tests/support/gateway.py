@@ -14,7 +14,7 @@ import httpx
 import psutil
 import yaml
 
-from tests.support.http import Client, wait_until
+from tests.support.http import LOOPBACK, Client, wait_until
 from tests.support.parts import SMOL, hub_model
 
 TOKENPORT = (sys.executable, "-m", "tokenport")
@@ -36,7 +36,7 @@ def _can_bind(port):
 
 def answers(url):
     try:
-        return httpx.get(url, trust_env=False).status_code == 200
+        return httpx.get(url, **LOOPBACK).status_code == 200
     except httpx.TransportError:
         return False
 

@@ -10,6 +10,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 COMPLETIONS, CHAT, LOGPROBS = "/v1/completions", "/v1/chat/completions", "/v1/logprobs"
 ADMIN_KEY = "admin-secret"
+# No proxy, and no certificates: loading them for each poll would take half a core.
+LOOPBACK = {"trust_env": False, "verify": False}
 
 
 def wait_until(condition, seconds=60):
@@ -29,7 +31,7 @@ class Client:
     def __init__(self, url, model=None, key=None):
         self.url, self.model = url, model
         limits = httpx.Limits(max_connections=None)
-        self.http = httpx.Client(base_url=url, timeout=300, limits=limits, trust_env=False)
+        self.http = httpx.Client(base_url=url, timeout=300, limits=limits, **LOOPBACK)
         if key:
             self.http.headers["authorization"] = f"Bearer {key}"
 
