@@ -69,7 +69,9 @@ class TritonPythonModel:
                 for name, value in outputs.items()
                 if name in self.types
             }
-            yield backend.InferenceResponse([backend.Tensor(*pair) for pair in arrays.items()])
+            # Held here: Triton 2.51 would free those that nobody asked for without the GIL.
+            tensors = [backend.Tensor(*pair) for pair in arrays.items()]
+            yield backend.InferenceResponse(tensors)
 
     def _note(self, **entry):
         with self.journal.open("a") as file:
