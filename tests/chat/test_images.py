@@ -60,13 +60,13 @@ def asking(*colours, size=(96, 64)):
 def test_greedy_text_and_logprobs_are_transformers_own_and_no_image_is_taken_for_another(
     gateway, replica
 ):
-    def ask(colours):
-        fields = {"model": f"whole@{replica}", "top_logprobs": 3, "n": 2, **GREEDY}
+    def ask(colours, count):
+        fields = {"model": f"whole@{replica}", "top_logprobs": 3, "n": count, **GREEDY}
         return gateway.post(CHAT, messages=asking(*colours), **fields)
 
     cases = [("red",), ("blue",), ("red",), ("blue", "red")]
     with ThreadPoolExecutor(2) as threads:
-        replies = list(threads.map(ask, cases))
+        replies = list(threads.map(ask, cases, [1, 2, 1, 1]))
     assert abs(expected("red")[2][0].max() - expected("blue")[2][0].max()) > 0.01
     for colours, reply in zip(cases, replies, strict=True):
         prompt, ids, logprobs = expected(*colours)

@@ -1,11 +1,12 @@
 """Each strategy on real models, against transformers 5, or 4 where only that has it."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from tests.support.decoding import assert_as_transformers, assert_same, choices
+from tests.support.decoding import assert_as_transformers, assert_same, choices, expected
 from tests.support.gateway import serving
 from tests.support.http import CHAT, COMPLETIONS, LOGPROBS, joined, user
 from tests.support.older_transformers import generate, generate_all
@@ -138,7 +139,7 @@ def test_its_batches_streams_text_and_usage_are_right(t5):
         replies = list(threads.map(ask, prompts * 3))
     for prompt, (choice, usage) in zip(prompts * 3, replies, strict=True):
         ids = ids_of(T5, prompt)
-        (output,), _ = generate(reference(T5).model, ids, max_new_tokens=16)
+        (output,), _ = expected(T5, tuple(ids), json.dumps({"max_new_tokens": 16}))
         assert (choice["prompt_token_ids"], choice["token_ids"]) == (ids, output)
         assert choice["text"] == tokenizer(T5).decode(output, skip_special_tokens=True)
         assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len(ids), len(output))

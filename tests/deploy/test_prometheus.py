@@ -1,6 +1,5 @@
 import json
 import re
-import shutil
 
 import httpx
 import pytest
@@ -20,7 +19,7 @@ QUERIES = [target["expr"] for panel in PANELS for target in panel["targets"]]
 
 @pytest.fixture(scope="module")
 def watched(tmp_path_factory):
-    """Prometheus has the Compose file's config, at a quicker pace."""
+    """Prometheus has the Compose file's config and the chart's alerts, at a quicker pace."""
     folder, port = tmp_path_factory.mktemp("prometheus"), free_port()
     program = conda_programs("prometheus", "prometheus") / "prometheus"
 
@@ -33,7 +32,8 @@ def watched(tmp_path_factory):
         config = (ROOT / "deploy" / "compose" / "prometheus.yaml").read_text()
         config = config.replace("15s", "1s").replace("gateway:8000", gateway.url[len("http://") :])
         (folder / "config.yaml").write_text(config)
-        shutil.copy(MONITORING / "alerts.yaml", folder)
+        alerts = (MONITORING / "alerts.yaml").read_text()
+        (folder / "alerts.yaml").write_text(alerts.replace("for: 30s", "for: 2s"))
         flags = [f"--config.file={folder}/config.yaml", f"--storage.tsdb.path={folder}/data"]
         url = f"http://127.0.0.1:{port}"
         with running([program, *flags, f"--web.listen-address=127.0.0.1:{port}"], f"{url}/-/ready"):

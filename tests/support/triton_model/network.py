@@ -1,6 +1,7 @@
 """SmolLM2 in NumPy, with a sampler. It runs inside Triton's Python backend, which has no torch."""
 
 import json
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,12 @@ class Network:
         self.config = json.loads(Path(folder, "config.json").read_text())
         files = Path(folder).glob("*.npy")
         self.weights = {file.stem: np.asarray(np.load(file, mmap_mode="r")) for file in files}
+        # Each of a request's many choices comes with the same prompt.
+        self._read = lru_cache(maxsize=2)(self._read)
+
+    def _read(self, prompt):
+        cache = {}
+        return self.forward(list(prompt), cache)[0], cache
 
     def forward(self, ids, cache, last_only=True):
         """Logits; `cache` is a dict that keeps each layer's keys and values."""
@@ -28,16 +35,17 @@ class Network:
 
     def generate(self, prompt, count, seed=None, allowed_after=None, **settings):
         """Yields each token with its raw logits and the logprobs that it was drawn from."""
-        chance, cache, seen, unread = np.random.default_rng(seed), {}, list(prompt), list(prompt)
-        for _ in range(count):
-            logits = self.forward(unread, cache)[0]
+        logits, shared = self._read(tuple(prompt))
+        chance, cache, seen = np.random.default_rng(seed), dict(shared), list(prompt)
+        for step in range(count):
+            if step:
+                logits = self.forward(seen[-1:], cache)[0]
             if allowed_after:
                 settings["allowed_token_ids"] = allowed_after(seen[len(prompt) :])
             logprobs = processed(logits, seen, **settings)
             token = int((logprobs + chance.gumbel(size=len(logprobs))).argmax())
             yield token, logits, logprobs
-            unread = [token]
-            seen += unread
+            seen.append(token)
 
     def _linear(self, values, name):
         return values @ self.weights[name + ".weight"].T
