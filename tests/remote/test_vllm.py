@@ -1,4 +1,6 @@
 import re
+import shlex
+import sys
 
 import httpx
 import numpy as np
@@ -11,7 +13,7 @@ from tests.support.gateway import attached, has_ended, run_cli
 from tests.support.http import ADMIN_KEY, COMPLETIONS, LOOPBACK, events, wait_until
 from tests.support.parts import SMOL, hub_model
 from tests.support.reference import assert_close, reference, tokenizer
-from tests.support.servers import VLLM_ON_A_CPU, vllm_python
+from tests.support.servers import STAND_IN, VLLM_ON_A_CPU, vllm_python
 from tokenport_adapters.registry import ReplicaSpec
 from tokenport_adapters.remote.vllm.owned import OwnedVllmOptions, command_line
 from tokenport_adapters.remote.vllm.sampling import probe_mode
@@ -85,8 +87,22 @@ def test_a_vllm_that_cannot_start_stops_the_gateway_with_the_cause():
     assert "Traceback" not in result.stderr
 
 
-@pytest.mark.slow
-def test_the_gateway_starts_probes_restarts_and_stops_its_own_vllm_and_a_stream_outlives_it():
+def test_a_server_of_its_own_that_dies_is_started_again():
+    # The port is the last of the flags.
+    script = 'for port; do :; done; exec "$0" "$1" "$2" "$port" 0.001'
+    words = ["sh", "-c", script, sys.executable, STAND_IN, hub_model(SMOL) / "tokenizer.json"]
+    options = {"command": shlex.join(map(str, words))}
+    with attached({"engine": "vllm", "options": options}) as gateway:
+        (keeper,) = psutil.Process(gateway.process.pid).children()
+        keeper.children()[0].kill()
+        gateway.wait_for_state("vllm", "down")
+        assert gateway.http.get("/ready").status_code == 503
+        gateway.wait_for("/ready")
+        assert gateway.complete("a", max_tokens=2)["finish_reason"] == "length"
+
+
+@pytest.mark.large
+def test_the_gateway_starts_probes_and_stops_its_own_vllm_and_a_stream_outlives_it():
     options = {
         "command": str(vllm_python()),
         "env": VLLM_ON_A_CPU,
@@ -110,10 +126,8 @@ def test_the_gateway_starts_probes_restarts_and_stops_its_own_vllm_and_a_stream_
         gateway.model = "smol"
         choice = broken_stream(gateway, keeper.children()[0].kill, temperature=0)
         assert choice["token_ids"] == greedy_ids()
-        gateway.model = "smol@vllm"
-        gateway.wait_for_state("vllm", "down")
-        assert gateway.http.get("/ready").status_code == 503
-        gateway.wait_for("/ready")
-        assert gateway.complete("1 2 3 4", max_tokens=2, temperature=0)["text"] == " 5"
-        family += psutil.Process(gateway.process.pid).children(recursive=True)
+        # The gateway is stopped while it starts the next.
+        parent = psutil.Process(gateway.process.pid)
+        (keeper,) = wait_until(lambda: set(parent.children()) - {keeper, *gateway.workers()})
+        family += [keeper, *wait_until(keeper.children)]
     wait_until(lambda: all(map(has_ended, family)))

@@ -14,11 +14,9 @@ from tests.support.gateway import answers, free_port, listens
 from tests.support.http import wait_until
 from tests.support.parts import ROOT, SMOL, cached, fetch, hub_model, unavailable
 
+STAND_IN = ROOT / "tests" / "benchmarks" / "standin.py"
 VLLM_ON_A_CPU = {
-    **{
-        "VLLM_CPU_KVCACHE_SPACE": "1",
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    },
+    **{"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"},
     # One process fewer, each of which takes ten seconds to import vLLM.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     **{"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"},
@@ -130,7 +128,7 @@ def llama_server(file, *flags):
 @contextmanager
 def stand_in(model=SMOL, seconds_per_step=0.001):
     """A fast imitation of vLLM that runs no model."""
-    port, script = free_port(), ROOT / "tests" / "benchmarks" / "standin.py"
-    command = [sys.executable, script, hub_model(model) / "tokenizer.json", port, seconds_per_step]
+    port, tokenizer = free_port(), hub_model(model) / "tokenizer.json"
+    command = [sys.executable, STAND_IN, tokenizer, port, seconds_per_step]
     with running(command, f"http://127.0.0.1:{port}/health"):
         yield f"http://127.0.0.1:{port}"

@@ -165,6 +165,7 @@ class OwnedVllmEngine(VllmEngine):
         while process := self._process:
             while process.running:
                 await asyncio.sleep(0.5)
+            self.status = Status("down", "vLLM ended, and is being started again")
             log.error("%s: vLLM ended; restarting it in %g s", self.spec.name, pause)
             await process.stop()
             await asyncio.sleep(pause)
