@@ -13,7 +13,7 @@ serve: $(VENV)/.$(ENGINE)
 	$(BIN)/tokenport serve '$(MODEL)' $(ARGS)
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 quick: lint
 	$(BIN)/pytest tests/unit tests/compatibility tests/docs/test_pages.py $(ARGS)

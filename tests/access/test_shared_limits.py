@@ -39,13 +39,16 @@ def test_gateways_share_one_limit(stack):
 
 def test_a_long_request_keeps_its_place_and_a_killed_gateway_gives_it_back(stack):
     stack.enter_context(valkey(port := free_port()))
-    first, second = start(stack, port, ["local"] * 2, max_concurrency=1)
-    with first.open_stream(COMPLETIONS, prompt="a", max_tokens=8000):
-        # Longer than a place lasts without being renewed.
-        time.sleep(17)
-        assert status(second) == 429
-        first.process.kill()
-        wait_until(lambda: time.sleep(0.5) or status(second) == 200)
+    lasting, killed, other = start(stack, port, ["local"] * 3, max_concurrency=2)
+    endless = {"prompt": "a", "max_tokens": 8000}
+    for gateway in (lasting, killed):
+        stack.enter_context(gateway.open_stream(COMPLETIONS, **endless))
+    killed.process.kill()
+    assert status(other) == 429
+    # Longer than a place lasts without being renewed.
+    time.sleep(17)
+    with other.open_stream(COMPLETIONS, **endless) as response:
+        assert (response.status_code, status(other)) == (200, 429)
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])

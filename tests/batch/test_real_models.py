@@ -3,7 +3,7 @@
 import yaml
 
 from tests.support.parts import MINILM, SMOL, hub_model
-from tests.support.reference import TEXTS, assert_close, reference, tokenizer
+from tests.support.reference import TEXTS, assert_close, embedded, reference, tokenizer
 
 
 def config_flags(folder, name, **settings):
@@ -27,9 +27,6 @@ def test_greedy_text_and_scores_are_those_of_transformers(job_at, tmp_path):
 
 
 def test_embeddings_are_those_of_sentence_transformers(job_at, tmp_path):
-    from sentence_transformers import SentenceTransformer
-
     flags = config_flags(tmp_path, MINILM, task="embed")
     lines = job_at().write([{"text": text} for text in TEXTS]).results(*flags, "--task=embed")
-    expected = SentenceTransformer(str(hub_model(MINILM)), device="cpu").encode(TEXTS)
-    assert_close([line["output"]["embedding"] for line in lines], expected, 1e-4)
+    assert_close([line["output"]["embedding"] for line in lines], embedded(TEXTS), 1e-4)

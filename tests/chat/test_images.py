@@ -14,24 +14,26 @@ from tests.support.parts import VLM, hub_model
 from tests.support.reference import assert_close, remembered
 from tests.support.servers import vllm_server
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.large
 
 OPTIONS = {"do_image_splitting": False}
+IN_TWO_TILES = {"size": {"longest_edge": 1024}}
 QUESTION = "What colour is it?"
-GREEDY = {"temperature": 0, "max_tokens": 6, "return_token_ids": True, "logprobs": True}
+COUNT = 6
+GREEDY = {"temperature": 0, "max_tokens": COUNT, "return_token_ids": True, "logprobs": True}
 
 
 @remembered
-def expected(*colours, splits=False, size=(96, 64), question=QUESTION, count=GREEDY["max_tokens"]):
+def expected(*colours, options=OPTIONS, size=(96, 64), question=QUESTION, count=COUNT):
     """The prompt, the greedy ids, and each step's logprobs."""
     processor = AutoProcessor.from_pretrained(hub_model(VLM))
     model = AutoModelForImageTextToText.from_pretrained(hub_model(VLM), dtype="float32")
     parts = [*({"type": "image"} for _ in colours), {"type": "text", "text": question}]
     text = processor.apply_chat_template(user(parts), add_generation_prompt=True)
     images = [[painted(colour, size) for colour in colours]]
-    inputs = processor(text=text, images=images, return_tensors="pt", do_image_splitting=splits)
-    options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    output = model.generate(**inputs, max_new_tokens=count, **options)
+    inputs = processor(text=text, images=images, return_tensors="pt", **options)
+    wanted = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    output = model.generate(**inputs, max_new_tokens=count, **wanted)
     prompt = inputs["input_ids"][0].tolist()
     return (
         prompt,
@@ -46,8 +48,10 @@ def gateway():
     flags += [f"--mm-processor-kwargs={json.dumps(OPTIONS)}", "--skip-mm-profiling"]
     with vllm_server(VLM, *flags) as url:
         replicas = [{"engine": "transformers"}, {"engine": "vllm", "url": url}]
-        split = {"source": str(hub_model(VLM)), "replicas": replicas}
-        models = {"whole": {**split, "processor_options": OPTIONS}, "split": split}
+        models = {
+            name: {"source": str(hub_model(VLM)), "replicas": replicas, "processor_options": each}
+            for name, each in (("whole", OPTIONS), ("split", IN_TWO_TILES))
+        }
         with serving(config={"models": models}) as gateway:
             yield gateway
 
@@ -92,8 +96,9 @@ def test_an_image_goes_with_a_stream_and_a_grammar_and_text_alone_works_too(gate
 def test_a_split_image_matches_too_and_a_server_that_splits_otherwise_is_caught(gateway):
     messages = asking("green", size=(400, 50))
     reply = gateway.post(CHAT, model="split@transformers", messages=messages, **GREEDY)
-    prompt, ids, _ = expected("green", splits=True, size=(400, 50))
+    prompt, ids, _ = expected("green", options=IN_TWO_TILES, size=(400, 50))
     assert (reply["prompt_token_ids"], reply["choices"][0]["token_ids"]) == (prompt, ids)
+    assert len(prompt) > 2 * len(expected("red")[0])
     error = gateway.refused(CHAT, 502, model="split@vllm", messages=messages, max_tokens=1)
     assert "--mm-processor-kwargs" in error["message"]
 

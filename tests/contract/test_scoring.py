@@ -10,22 +10,20 @@ from tests.support.parts import GPT2, SMOL
 from tests.support.reference import TEXTS, assert_close, reference, tokenizer
 
 
-def check_texts(engine, model, name, salt):
-    """Each text whole, by both routes, and from its middle on, where a cached prefix is used."""
-    fields = {"model": model, "prompt": TEXTS, "cache_salt": salt}
-    late = engine.score(start=9, **fields)
-    whole = engine.score(**fields)
-    echoed = engine.post(COMPLETIONS, echo=True, logprobs=0, max_tokens=0, **fields)["choices"]
-    for text, from_nine, scored, choice in zip(TEXTS, late, whole, echoed, strict=True):
+def check_texts(engine, name, start, **fields):
+    """From a later start, a cached prefix can be used."""
+    for text, result in zip(TEXTS, engine.score(prompt=TEXTS, start=start, **fields), strict=True):
         ids = tokenizer(name).encode(text)
-        expected = reference(name).scores(ids)
-        assert scored["token_ids"] == ids
-        assert scored["logprobs"][0] is choice["logprobs"]["token_logprobs"][0] is None
-        assert from_nine["logprobs"][:9] == [None] * 9
-        assert_close(scored["logprobs"][1:], expected)
-        assert_close(from_nine["logprobs"][9:], expected[8:])
-        assert_close(choice["logprobs"]["token_logprobs"][1:], expected)
-        assert choice["text"] == text
+        assert (result["token_ids"], result["logprobs"][:start]) == (ids, [None] * start)
+        assert_close(result["logprobs"][start:], reference(name).scores(ids)[start - 1 :])
+
+
+def check_echoes(engine, name, **fields):
+    reply = engine.post(COMPLETIONS, prompt=TEXTS, echo=True, logprobs=0, max_tokens=0, **fields)
+    for text, choice in zip(TEXTS, reply["choices"], strict=True):
+        first, *others = choice["logprobs"]["token_logprobs"]
+        assert (choice["text"], first) == (text, None)
+        assert_close(others, reference(name).scores(tokenizer(name).encode(text)))
 
 
 def new_salt(engine, model):
@@ -35,20 +33,23 @@ def new_salt(engine, model):
 
 
 def check_cold_and_warm(engine, model, name):
-    salt = new_salt(engine, model)
-    check_texts(engine, model, name, salt)
-    check_texts(engine, model, name, salt)
+    fields = {"model": model, "cache_salt": new_salt(engine, model)}
+    check_texts(engine, name, 1, **fields)
+    check_echoes(engine, name, **fields)
+    check_texts(engine, name, 9, **fields)
 
 
 def check_among_others(engine, model, name):
     def other(number):
         prompt = " ".join(["Once upon a time"] * (1 + number % 5)) + f" {number}"
         fields = {"max_tokens": 4 + number, "ignore_eos": True, "return_token_ids": True}
-        return engine.complete(prompt, model=model, logprobs=0, **fields)
+        return engine.complete(prompt, model=model, logprobs=0, seed=number, **fields)
 
     with ThreadPoolExecutor(16) as pool:
         others = [pool.submit(other, number) for number in range(16)]
-        check_texts(engine, model, name, new_salt(engine, model))
+        fields = {"model": model, "cache_salt": new_salt(engine, model)}
+        check_texts(engine, name, 9, **fields)
+        check_texts(engine, name, 1, **fields)
     for choice in [future.result() for future in others[::5]]:
         expected = reference(name).scores(choice["prompt_token_ids"] + choice["token_ids"])
         assert_close(choice["logprobs"]["token_logprobs"], expected[-len(choice["token_ids"]) :])

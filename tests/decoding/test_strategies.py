@@ -13,6 +13,8 @@ from tests.support.older_transformers import generate, generate_all
 from tests.support.parts import SMOL, T5, hub_model
 from tests.support.reference import assert_close, reference, remembered, tokenizer
 
+pytestmark = pytest.mark.engines("local")
+
 STORY, TASK = "Once upon a time, there was a", "translate English to German: How old are you?"
 PROMPTS = {SMOL: STORY, T5: TASK}
 OLDER = {

@@ -12,26 +12,19 @@ from langchain_openai import OpenAIEmbeddings
 from tests.support.gateway import run_cli, serving
 from tests.support.http import COMPLETIONS, Client
 from tests.support.parts import MINILM, gguf, hub_model
-from tests.support.reference import TEXTS, assert_close
+from tests.support.reference import TEXTS, assert_close, embedded
 from tests.support.servers import vllm_server
 from tests.support.triton import EMBEDDERS, triton_server
 from tokenport.config import ModelConfig
 from tokenport.text.sentence_files import load_embedding_settings
 from tokenport_adapters.errors import LoadError
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.large
 
 PATH = "/v1/embeddings"
 INPUTS = [*TEXTS, "", "Hi", "The tide came in over the flats, and the birds rose. " * 15]
 LONG = "word " * 300
 REPLICAS = ["transformers", "llamacpp", "vllm", "states", "pooled"]
-
-
-@pytest.fixture(scope="module")
-def expected():
-    from sentence_transformers import SentenceTransformer
-
-    return SentenceTransformer(str(hub_model(MINILM)), device="cpu").encode
 
 
 @pytest.fixture(scope="module")
@@ -58,10 +51,10 @@ def vectors(gateway, given, **fields):
 
 
 @pytest.mark.parametrize("replica", REPLICAS)
-def test_embeddings_match_alone_and_in_a_padded_batch(gateway, expected, replica):
+def test_embeddings_match_alone_and_in_a_padded_batch(gateway, replica):
     # A model that takes text cannot be given a prompt with an unknown character.
     inputs = INPUTS[3:4] + INPUTS[5:] if replica == "pooled" else INPUTS
-    wanted = np.array([expected(text) for text in inputs])
+    wanted = np.array([embedded(text) for text in inputs])
     together = vectors(gateway, inputs, model=f"mini@{replica}")
     alone = [vectors(gateway, text, model=f"mini@{replica}")[0] for text in inputs]
     print(replica, np.abs(together - wanted).max())
@@ -71,21 +64,21 @@ def test_embeddings_match_alone_and_in_a_padded_batch(gateway, expected, replica
 
 @pytest.mark.parametrize("replica", REPLICAS[1:])
 def test_another_pooling_is_honoured_where_the_gateway_has_the_states_and_else_refused(
-    gateway, expected, replica
+    gateway, replica
 ):
     if replica in ("vllm", "pooled"):
         assert gateway.refused(PATH, model=f"cls@{replica}", input="a")["param"] == "pooling"
         return
-    wanted = expected(TEXTS[3], output_value="token_embeddings")[0].numpy()
+    wanted = embedded(TEXTS[3], output_value="token_embeddings")[0]
     ids = gateway.post("/tokenize", prompt=TEXTS[3])["tokens"]
     for given in (TEXTS[3], ids):
         assert_close(vectors(gateway, given, model=f"cls@{replica}")[0], wanted, 1e-4)
 
 
-def test_the_sdk_reads_base64_and_fewer_dimensions_are_normalised_again(gateway, expected):
+def test_the_sdk_reads_base64_and_fewer_dimensions_are_normalised_again(gateway):
     client = openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="unused")
     reply = client.embeddings.create(model="mini@transformers", input=TEXTS, dimensions=32)
-    wanted = expected(TEXTS)[:, :32]
+    wanted = embedded(TEXTS)[:, :32]
     assert_close(
         [each.embedding for each in reply.data],
         wanted / np.linalg.norm(wanted, axis=1)[:, None],
@@ -95,7 +88,7 @@ def test_the_sdk_reads_base64_and_fewer_dimensions_are_normalised_again(gateway,
     assert reply.usage.prompt_tokens == reply.usage.total_tokens == sum(counts)
 
 
-def test_a_long_input_is_refused_or_on_request_cut_as_sentence_transformers_does(gateway, expected):
+def test_a_long_input_is_refused_or_on_request_cut_as_sentence_transformers_does(gateway):
     error = gateway.refused(PATH, input=["a", LONG])
     assert (error["param"], "302" in error["message"], "256" in error["message"]) == (
         "input[1]",
@@ -104,20 +97,20 @@ def test_a_long_input_is_refused_or_on_request_cut_as_sentence_transformers_does
     )
     for replica in REPLICAS[:3]:
         cut = vectors(gateway, LONG, model=f"mini@{replica}", truncate_prompt_tokens=-1)
-        assert_close(cut[0], expected(LONG), 1e-4)
+        assert_close(cut[0], embedded(LONG), 1e-4)
 
 
-def test_langchains_foreign_ids_are_refused_with_a_remedy_that_works(gateway, expected):
+def test_langchains_foreign_ids_are_refused_with_a_remedy_that_works(gateway):
     assert "check_embedding_ctx_length" in gateway.refused(PATH, input=[[9906, 1917]])["message"]
     where = {"base_url": f"{gateway.url}/v1", "api_key": "unused", "model": "mini@llamacpp"}
     client = OpenAIEmbeddings(check_embedding_ctx_length=False, **where)
-    assert_close(client.embed_documents(TEXTS), expected(TEXTS), 1e-4)
+    assert_close(client.embed_documents(TEXTS), embedded(TEXTS), 1e-4)
 
 
-def test_many_inputs_come_back_in_order(gateway, expected):
+def test_many_inputs_come_back_in_order(gateway):
     texts = [f"number {at} " * (1 + at % 5) for at in range(200)]
     for replica in REPLICAS[:2]:
-        assert_close(vectors(gateway, texts, model=f"mini@{replica}"), expected(texts), 1e-4)
+        assert_close(vectors(gateway, texts, model=f"mini@{replica}"), embedded(texts), 1e-4)
 
 
 def test_what_does_not_suit_the_model_is_refused(gateway, scripted):
@@ -146,8 +139,8 @@ def test_files_that_ask_for_what_is_not_done_stop_the_load(tmp_path, file, conte
         load_embedding_settings(ModelConfig(source=str(folder), task="embed"))
 
 
-def test_a_gguf_file_alone_needs_only_its_pooling_and_task(expected):
+def test_a_gguf_file_alone_needs_only_its_pooling_and_task():
     assert "task: embed" in run_cli("serve", gguf(MINILM), "--port", 0).stderr
     model = {"source": str(gguf(MINILM)), "task": "embed", "pooling": "mean"}
     with serving(config={"models": {"mini": model}}) as gateway:
-        assert_close(vectors(gateway, TEXTS[2:]), expected(TEXTS[2:]), 1e-4)
+        assert_close(vectors(gateway, TEXTS[2:]), embedded(TEXTS[2:]), 1e-4)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.drive import Driver
-from tests.support.parts import convert_to_gguf, require
+from tests.support.parts import converted, require
 from tests.support.reference import Reference, assert_close
 from tokenport_adapters.local.runner import Feed
 from tokenport_adapters.local.transformers.load import load as load_transformers
@@ -57,11 +57,11 @@ def test_transformers(tiny_model, architecture):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "cohere2", "lfm2", "mamba"])
-def test_llamacpp(tiny_model, tmp_path, architecture):
+def test_llamacpp(tiny_model, architecture):
     require("llama_cpp")
     from tokenport_adapters.local.llamacpp.load import load
 
-    file = convert_to_gguf(tiny_model(architecture), tmp_path / "tiny.gguf")
+    file = converted(tiny_model(architecture))
     spec = ReplicaSpec("tiny", str(file), {**TIGHT, "n_batch": 16}, context_length=64)
     check_runner(load(spec), Reference(tiny_model(architecture)))
 

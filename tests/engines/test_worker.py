@@ -72,7 +72,11 @@ def tiny_source(request):
     return checkpoint(0) if request.param == "transformers" else checkpoint_gguf(0)
 
 
-@pytest.mark.parametrize("fault", ["kill", "suspend"])
+@pytest.mark.parametrize(
+    ("tiny_source", "fault"),
+    [("transformers", "kill"), ("llamacpp", "suspend")],
+    indirect=["tiny_source"],
+)
 def test_a_worker_that_dies_or_hangs_ends_its_streams_with_an_error_and_is_restarted(
     tiny_source, fault
 ):

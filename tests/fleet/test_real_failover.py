@@ -31,6 +31,7 @@ def test_seeded_text_that_loses_its_transformers_worker_ends_the_same_on_llamacp
 
 
 @pytest.mark.parametrize("server", ["vllm", "llama_server", "triton"])
+@pytest.mark.engines("remote")
 def test_each_server_takes_over_a_greedy_stream(request, server):
     if server == "triton":
         spare = {"engine": server, "url": request.getfixturevalue(server).grpc, "model": "engine"}

@@ -71,7 +71,7 @@ def test_a_text_is_scored_with_its_perplexity_and_no_character_is_split(page, ga
 
 def test_two_replicas_stand_side_by_side_with_the_difference_at_each_token(page, gateway):
     page.emulate_media(color_scheme="dark")
-    page.set_viewport_size({"width": 1120, "height": 830})
+    page.set_viewport_size({"width": 1120, "height": 870})
     visit(page, gateway, "Compare", text=TEXTS[3])
     run(page)
     exact = reference(SMOL).scores(tokenizer(SMOL).encode(TEXTS[3]))

@@ -104,6 +104,7 @@ async def hangs(proxy, request):
         (hangs, {504}),
     ],
 )
+@pytest.mark.engines("remote")
 def test_a_fault_is_a_clear_error_that_reveals_no_key_or_address(proxied, fault, statuses):
     proxy, gateway = proxied
     fields = {"prompt": "1 2 3", "max_tokens": 6, "logprobs": 1, "temperature": 0}

@@ -99,6 +99,7 @@ def test_verify_passes_a_fleet_that_agrees(fleet):
     ]
 
 
+@pytest.mark.large
 def test_verify_catches_quantisation_other_weights_and_another_tokenizer(tmp_path):
     other = shutil.copytree(hub_model(SMOL), tmp_path / "other")
     weights, chance = load_file(other / "model.safetensors"), torch.Generator().manual_seed(0)

@@ -15,19 +15,26 @@ def share_the_cores():
         os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(threads)))
 
 
-def lane_of(item):
-    """The tests of a lane run in one process."""
+def shared_engines(item):
+    """Which of the session's engines the test uses, if any."""
+    if marker := item.get_closest_marker("engines"):
+        return marker.args[0]
     engine = item.callspec.params.get("engine") if hasattr(item, "callspec") else None
     uses = {*item.fixturenames, str(engine)}
-    if uses & _REMOTE:
-        return "remote"
-    return "local" if uses & _LOCAL else f"{item.path.parent.name}.{item.path.stem}"
+    return "remote" if uses & _REMOTE else "local" if uses & _LOCAL else None
+
+
+def lane_of(item):
+    """The tests of a lane run in one process. The large ones wait for the local engines' memory."""
+    after_local = item.get_closest_marker("large") and "local"
+    return shared_engines(item) or after_local or f"{item.path.parent.name}.{item.path.stem}"
 
 
 def urgency(item):
-    """The long lanes go first, so that neither process is left with one at the end."""
-    return lane_of(item) != "remote", lane_of(item) != "local", not item.get_closest_marker("slow")
+    """The long lanes go first, so that no process is left with one at the end."""
+    lane, is_slow = lane_of(item), bool(item.get_closest_marker("slow"))
+    return lane != "remote", lane != "local", not shared_engines(item), not is_slow
 
 
 def is_last_with_its_engines(item, following):
-    return lane_of(item) in ("local", "remote") and lane_of(following) != lane_of(item)
+    return shared_engines(item) not in (None, shared_engines(following))

@@ -125,6 +125,13 @@ def convert_to_gguf(folder, target, precision="f32"):
     return target
 
 
+def converted(model):
+    """A small model's folder as a GGUF file, which is kept by what the folder holds."""
+    content = b"".join(file.read_bytes() for file in sorted(model.iterdir()))
+    name = f"{llama_source().parents[2].name}-{sha256(content).hexdigest()[:12]}"
+    return cached(name, lambda folder: convert_to_gguf(model, folder / "model.gguf")) / "model.gguf"
+
+
 @cache
 def gguf(name, precision="f32"):
     def build(folder):

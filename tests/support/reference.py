@@ -6,7 +6,7 @@ from importlib.metadata import version
 import joblib
 import numpy as np
 
-from tests.support.parts import CACHE, hub_model
+from tests.support.parts import CACHE, MINILM, hub_model
 
 _LIBRARIES = "-".join(f"{name}-{version(name)}" for name in ("torch", "transformers"))
 remembered = joblib.Memory(CACHE / f"references-{_LIBRARIES}", verbose=0).cache
@@ -94,6 +94,18 @@ def _answer(folder, method, *arguments, **options):
 
 def reference(name):
     return _Published(hub_model(name))
+
+
+def embedded(texts, **options):
+    """By sentence-transformers, with all-MiniLM-L6-v2."""
+    return _embedded(hub_model(MINILM), version("sentence-transformers"), texts, options)
+
+
+@remembered
+def _embedded(folder, release, texts, options):
+    from sentence_transformers import SentenceTransformer
+
+    return np.asarray(SentenceTransformer(str(folder), device="cpu").encode(texts, **options))
 
 
 @cache

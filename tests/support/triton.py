@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import joblib
+
 from tests.support.gateway import answers, free_port
 from tests.support.parts import MINILM, SMOL, cached, fetch, hub_model
 from tests.support.servers import new_environment, running
@@ -99,6 +101,7 @@ def _install(folder):
         "numpy<2",
         "tokenizers<1",
         "llguidance<2",
+        "joblib",
     )
     server = next(folder.glob("lib/*/site-packages/pytriton/tritonserver"))
     version, stub = "{}.{}".format(*sys.version_info), "triton_python_backend_stub"
@@ -131,6 +134,7 @@ def _write_model(folder, contract, max_batch_size, decoupled, inputs, outputs, c
     name, model = ("minilm-numpy", MINILM) if embeds else ("smol-numpy", SMOL)
     name = f"{checkpoint.name}-numpy" if checkpoint else name
     weights = cached(name, partial(_export_weights, checkpoint or hub_model(model)))
+    joblib.Memory(weights / "answers", verbose=0).reduce_size(bytes_limit="1G")
     settings = {"contract": contract, "weights": weights, "journal": folder / "journal"}
     lines = [
         f'backend: "python" max_batch_size: {max_batch_size}',
@@ -147,7 +151,7 @@ def _write_model(folder, contract, max_batch_size, decoupled, inputs, outputs, c
 
 @contextmanager
 def triton_server(loaded, *flags, checkpoint=None):
-    environment = cached("triton-0.7.0-llguidance", _install)
+    environment = cached("triton-0.7.0-llguidance-joblib", _install)
     server = next(environment.glob("lib/*/site-packages/pytriton/tritonserver"))
     variables = {
         "PATH": f"{environment / 'bin'}:{os.environ['PATH']}",

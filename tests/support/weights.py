@@ -8,7 +8,7 @@ from functools import cache
 from tests.support.parts import (
     SMOL,
     cached,
-    convert_to_gguf,
+    converted,
     copy_tokenizer,
     hub_model,
     llama_source,
@@ -53,11 +53,9 @@ def small(**settings):
     return {"source": str(checkpoint(0)), **settings}
 
 
+@cache
 def checkpoint_gguf(number):
-    def build(folder):
-        convert_to_gguf(checkpoint(number), folder / "model.gguf")
-
-    return cached(f"tied-{number}-gguf", build) / "model.gguf"
+    return converted(checkpoint(number))
 
 
 @cache

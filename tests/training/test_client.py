@@ -187,6 +187,7 @@ def test_a_conversation_keeps_its_roles_and_tool_calls_and_survives_a_failure():
             talk.to_experience()
 
 
+@pytest.mark.large
 def test_the_examples_trainer_gets_its_own_logprobs_before_and_after_each_update(tmp_path):
     with attached({}, admin_key=ADMIN_KEY) as gateway:
         command = [sys.executable, ROOT / "docs" / "examples" / "policy_gradient.py"]

@@ -24,7 +24,7 @@ from tests.support.weights import (
     untied,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.large
 
 WEIGHTS = "models/smol/weights"
 FOR_TRAINING = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
