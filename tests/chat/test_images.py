@@ -46,7 +46,8 @@ def expected(*colours, options=OPTIONS, size=(96, 64), question=QUESTION, count=
 def gateway():
     flags = ["--max-model-len=1024", "--enable-scale-out", "--max-num-seqs=4"]
     flags += [f"--mm-processor-kwargs={json.dumps(OPTIONS)}", "--skip-mm-profiling"]
-    with vllm_server(VLM, *flags) as url:
+    flags += ["--kv-cache-memory-bytes=200M"]
+    with vllm_server(VLM, *flags, variables={"VLLM_CPU_KVCACHE_SPACE": ""}) as url:
         replicas = [{"engine": "transformers"}, {"engine": "vllm", "url": url}]
         models = {
             name: {"source": str(hub_model(VLM)), "replicas": replicas, "processor_options": each}
@@ -68,9 +69,9 @@ def test_greedy_text_and_logprobs_are_transformers_own_and_no_image_is_taken_for
         fields = {"model": f"whole@{replica}", "top_logprobs": 3, "n": count, **GREEDY}
         return gateway.post(CHAT, messages=asking(*colours), **fields)
 
-    cases = [("red",), ("blue",), ("red",), ("blue", "red")]
+    cases = [("red",), ("blue",), ("blue", "red")]
     with ThreadPoolExecutor(2) as threads:
-        replies = list(threads.map(ask, cases, [1, 2, 1, 1]))
+        replies = list(threads.map(ask, cases, [1, 2, 1]))
     assert abs(expected("red")[2][0].max() - expected("blue")[2][0].max()) > 0.01
     for colours, reply in zip(cases, replies, strict=True):
         prompt, ids, logprobs = expected(*colours)

@@ -1,10 +1,13 @@
 """Beam search and transformers' other parameters, against its `generate`, on every engine."""
 
+from functools import cache
 from itertools import pairwise
 
 import pytest
 
 from tests.support.decoding import assert_as_transformers, choices
+from tests.support.failover import llamacpp_spare
+from tests.support.gateway import attached
 from tests.support.parts import SMOL
 from tests.support.reference import assert_close, reference
 
@@ -26,12 +29,19 @@ def test_beam_search_gives_transformers_sequences_and_scores(engine, options):
     assert_as_transformers(engine, SMOL, IDS, num_beams=3, **{"max_new_tokens": 6, **options})
 
 
-def test_a_seeded_beam_sample_has_true_logprobs_and_is_the_same_everywhere(
-    engine, llamacpp_gateway
-):
+def beam_sample(gateway):
     fields = {"num_beams": 2, "n": 2, "do_sample": True, "top_k": 8, "temperature": 1.5, "seed": 3}
-    fields |= {"max_tokens": 4, "logprobs": 1}
-    ours, theirs = (choices(each, IDS, **fields) for each in (engine, llamacpp_gateway))
+    return choices(gateway, IDS, max_tokens=4, logprobs=1, **fields)
+
+
+@cache
+def beam_sample_on_llamacpp():
+    with attached(llamacpp_spare()) as gateway:
+        return beam_sample(gateway)
+
+
+def test_a_seeded_beam_sample_has_true_logprobs_and_is_the_same_everywhere(engine):
+    ours, theirs = beam_sample(engine), beam_sample_on_llamacpp()
     assert [each["token_ids"] for each in ours] == [each["token_ids"] for each in theirs]
     for choice in ours:
         values = reference(SMOL).scores(IDS + choice["token_ids"])[len(IDS) - 1 :]

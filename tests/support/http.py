@@ -16,10 +16,12 @@ LOOPBACK = {"trust_env": False, "verify": False}
 
 def wait_until(condition, seconds=60):
     """For what must happen eventually. The limit only turns a hang into a failure."""
-    deadline = time.monotonic() + seconds
+    start = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
+        waited = time.monotonic() - start
+        assert waited < seconds, "gave up waiting"
+        # Ever more rarely, or asking would slow down what it waits for.
+        time.sleep(min(0.02 + waited / 20, 0.25))
     return result
 
 

@@ -21,6 +21,12 @@ VLLM_ON_A_CPU = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     **{"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"},
 }
+# Collecting garbage is a third of the time that vLLM takes to import, and its engine would import
+# everything again if it were not forked.
+_QUICK_START = """\
+import gc; gc.set_threshold(1_000_000)
+import multiprocessing as m; m.get_context = lambda _=None, get=m.get_context: get("fork")
+"""
 
 
 @contextmanager
@@ -74,9 +80,9 @@ def vllm_python():
         wheel.unlink()
 
     environment = cached("vllm-0.32.0", install)
-    # Collecting garbage is a third of the time that it takes to import.
     (packages,) = environment.glob("lib/python3*/site-packages")
-    (packages / "rare_collections.pth").write_text("import gc; gc.set_threshold(1_000_000)\n")
+    if not (file := packages / "quick_start.pth").exists() or file.read_text() != _QUICK_START:
+        file.write_text(_QUICK_START)
     return environment / "bin" / "python"
 
 
