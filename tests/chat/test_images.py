@@ -46,8 +46,7 @@ def expected(*colours, options=OPTIONS, size=(96, 64), question=QUESTION, count=
 def gateway():
     flags = ["--max-model-len=1024", "--enable-scale-out", "--max-num-seqs=4"]
     flags += [f"--mm-processor-kwargs={json.dumps(OPTIONS)}", "--skip-mm-profiling"]
-    flags += ["--kv-cache-memory-bytes=200M"]
-    with vllm_server(VLM, *flags, variables={"VLLM_CPU_KVCACHE_SPACE": ""}) as url:
+    with vllm_server(VLM, *flags) as url:
         replicas = [{"engine": "transformers"}, {"engine": "vllm", "url": url}]
         models = {
             name: {"source": str(hub_model(VLM)), "replicas": replicas, "processor_options": each}

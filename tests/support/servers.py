@@ -40,7 +40,7 @@ def running(command, health, variables=None):
         def is_up():
             if process.poll() is not None:
                 log.seek(0)
-                raise AssertionError(log.read().decode(errors="replace")[-4000:])
+                raise AssertionError(log.read().decode(errors="replace")[-20_000:])
             return listens(health) if isinstance(health, int) else answers(health)
 
         try:
