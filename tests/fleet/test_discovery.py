@@ -9,7 +9,7 @@ import trustme
 from tests.support.chain import ChainEngine
 from tests.support.chain_server import chain
 from tests.support.gateway import attached, free_port, smol_config
-from tests.support.http import COMPLETIONS, events, joined, wait_until
+from tests.support.http import COMPLETIONS, LOOPBACK, events, joined, wait_until
 from tests.support.proxy import Proxy
 from tests.support.scripted import in_a_thread
 from tokenport.config_check import parse_config
@@ -60,7 +60,8 @@ def test_replicas_follow_the_addresses_and_no_stream_is_dropped(records):
             choice = joined(list(events(response))[:-1])
         assert (choice["token_ids"], choice["replica"]) == (chain([100], 160), f"gpu-{first}")
         wait_until(lambda: first not in gateway.http.get("/metrics").text)
-        assert httpx.get(f"{engines[1].url}/headers").json()["host"] == f"{HOST}:{port}"
+        seen = httpx.get(f"{engines[1].url}/headers", **LOOPBACK).json()
+        assert seen["host"] == f"{HOST}:{port}"
 
         records.clear()
         wait_until(lambda: gateway.pool.members[0]._problem)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.chain import ChainEngine
 from tests.support.gateway import attached
-from tests.support.http import CHAT, COMPLETIONS, user, wait_until
+from tests.support.http import CHAT, COMPLETIONS, LOOPBACK, user, wait_until
 from tests.support.scripted import END, TOKEN, playing, scripted_config, scripted_gateway
 from tokenport.api.service import Service
 from tokenport.config_check import parse_config
@@ -56,7 +56,7 @@ def test_trace_headers_reach_the_engine_unless_they_are_malformed(served):
 
     def passed_on(headers):
         reply = gateway.http.post(COMPLETIONS, json={"prompt": "a", "n": 2}, headers=headers)
-        seen = httpx.get(f"{engine.url}/headers").json()
+        seen = httpx.get(f"{engine.url}/headers", **LOOPBACK).json()
         assert seen["x-request-id"] == reply.headers["x-request-id"]
         return {name: seen[name] for name in TRACE if name in seen}
 

@@ -103,9 +103,14 @@ def embedded(texts, **options):
 
 @remembered
 def _embedded(folder, release, texts, options):
+    return np.asarray(_embedder(folder).encode(texts, **options))
+
+
+@cache
+def _embedder(folder):
     from sentence_transformers import SentenceTransformer
 
-    return np.asarray(SentenceTransformer(str(folder), device="cpu").encode(texts, **options))
+    return SentenceTransformer(str(folder), device="cpu")
 
 
 @cache

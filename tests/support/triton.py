@@ -7,7 +7,7 @@ import sys
 import sysconfig
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -120,6 +120,15 @@ def _export_weights(source, folder):
         shutil.copyfile(source / name, folder / name)
 
 
+@cache
+def _weights(embeds, checkpoint):
+    name, model = ("minilm-numpy", MINILM) if embeds else ("smol-numpy", SMOL)
+    name = f"{checkpoint.name}-numpy" if checkpoint else name
+    folder = cached(name, partial(_export_weights, checkpoint or hub_model(model)))
+    joblib.Memory(folder / "answers", verbose=0).reduce_size(bytes_limit="1G")
+    return folder
+
+
 def _tensors(kind, described):
     for at, description in enumerate(described.split()):
         name, data_type, dims = f"{description}:1".split(":")[:3]
@@ -131,10 +140,7 @@ def _write_model(folder, contract, max_batch_size, decoupled, inputs, outputs, c
     embeds = contract == "embed"
     code = Path(__file__).with_name("triton_embedder" if embeds else "triton_model")
     shutil.copytree(code, folder / "1")
-    name, model = ("minilm-numpy", MINILM) if embeds else ("smol-numpy", SMOL)
-    name = f"{checkpoint.name}-numpy" if checkpoint else name
-    weights = cached(name, partial(_export_weights, checkpoint or hub_model(model)))
-    joblib.Memory(weights / "answers", verbose=0).reduce_size(bytes_limit="1G")
+    weights = _weights(embeds, checkpoint)
     settings = {"contract": contract, "weights": weights, "journal": folder / "journal"}
     lines = [
         f'backend: "python" max_batch_size: {max_batch_size}',

@@ -9,7 +9,7 @@ import peft
 import pytest
 
 from tests.support.gateway import attached
-from tests.support.http import ADMIN_KEY, COMPLETIONS, events, wait_until
+from tests.support.http import ADMIN_KEY, COMPLETIONS, LOOPBACK, events, wait_until
 from tests.support.parts import SMOL, hub_model
 from tests.support.reference import Reference, reference
 from tests.support.servers import VLLM_ON_A_CPU, vllm_python, vllm_server
@@ -35,7 +35,7 @@ def server():
     flags = ["--max-model-len=256", "--enable-lora", "--max-num-seqs=4"]
     with (
         vllm_server(untied(0), *flags, variables=FOR_TRAINING) as url,
-        httpx.Client(base_url=url, trust_env=False, timeout=120) as http,
+        httpx.Client(base_url=url, timeout=120, **LOOPBACK) as http,
     ):
         yield http
 
