@@ -133,6 +133,9 @@ class LocalEngine:
         spec, info = loaded.reload.spec, loaded.info
         name = f"{spec.public_name}: '{spec.name}'"
         cache = f", with a KV cache of {loaded.cache_tokens} tokens" * (spec.task == "generate")
+        if loaded.snapshots:
+            size = loaded.snapshot_bytes / 1e6
+            cache += f" and up to {loaded.snapshots} snapshots of {size:.3g} MB"
         log.info("%s runs on %s in %s%s", name, info.device, info.precision, cache)
         if self.info and self.info.device != info.device:
             log.warning("%s ran on %s before", name, self.info.device)

@@ -1,12 +1,14 @@
 """The options that every local engine has."""
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt
 
 from tokenport_adapters.errors import LoadError
 
+SNAPSHOTS_PER_SLOT = 4
+"""The most snapshots of a recurrent state that one slot keeps."""
 _CPU_CACHE_TOKENS = 16_384
 # The rest is for activations and adapters, and for another model on the same GPU.
-_SHARE_OF_FREE_MEMORY = 0.5
+SHARE_OF_FREE_MEMORY = 0.5
 
 
 class LocalOptions(BaseModel):
@@ -14,7 +16,14 @@ class LocalOptions(BaseModel):
 
     max_sequences: PositiveInt = 16
     cache_tokens: PositiveInt | None = None
+    max_snapshots: NonNegativeInt | None = None
     step_timeout: PositiveFloat = 600.0
+
+    def snapshot_limit(self, gpu_room: int | None = None) -> int:
+        """Return how many snapshots may be held. `gpu_room` is how many a GPU can spare."""
+        wanted = gpu_room if self.max_snapshots is None else self.max_snapshots
+        most = SNAPSHOTS_PER_SLOT * self.max_sequences
+        return most if wanted is None else min(most, wanted)
 
     def cache_size(self, context_length: int, gpu_room: int | None = None) -> int:
         """Return the KV cache's size in tokens, for all sequences. One full context always fits.
@@ -22,7 +31,7 @@ class LocalOptions(BaseModel):
         `gpu_room` is the number of tokens that would fill the free memory, if it is on a GPU.
         """
         if self.cache_tokens is None:
-            most = _CPU_CACHE_TOKENS if gpu_room is None else int(gpu_room * _SHARE_OF_FREE_MEMORY)
+            most = _CPU_CACHE_TOKENS if gpu_room is None else int(gpu_room * SHARE_OF_FREE_MEMORY)
             return max(context_length, min(self.max_sequences * context_length, most))
         if self.cache_tokens < context_length:
             raise LoadError(

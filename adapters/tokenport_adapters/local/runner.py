@@ -42,6 +42,11 @@ class Capacity:
     """The most tokens that the KV cache holds, over all slots."""
     batch_tokens: int
     """The token budget of one forward pass (vLLM's `max_num_batched_tokens`)."""
+    can_truncate: bool = True
+    """Whether a slot can be continued from any of its tokens. A recurrent state cannot."""
+    snapshots: int = 0
+    """The most snapshots that may be held at once. Only a `RecurrentRunner` has any."""
+    snapshot_bytes: int = 0
 
 
 class RunnerLoras(Protocol):
@@ -78,6 +83,19 @@ class Runner(Protocol):
 
     def truncate(self, slot: int, length: int) -> int:
         """Keep at most the slot's first `length` tokens, and return how many. 0 empties it."""
+
+
+class RecurrentRunner(Runner, Protocol):
+    """A runner whose slots can go back to a snapshot of their recurrent state."""
+
+    def snapshot(self, slot: int) -> object:
+        """Return the slot's recurrent state, which never changes and is freed when dropped."""
+
+    def restore(self, source: int, target: int, length: int, snapshot: object) -> int:
+        """Make `target` hold the first `length` tokens of `source`, whose state is `snapshot`.
+
+        The target is empty, or is the source itself. Return `length`, or 0 if it is left empty.
+        """
 
 
 class Encoder(Protocol):

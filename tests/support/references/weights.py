@@ -19,6 +19,78 @@ from tests.support.references.forward_pass import Reference, assert_close
 # Longer than a block of vLLM's prefix cache.
 IDS = [504, 3575, 282, 4649, 314, 7042, 28] * 20
 
+_SMALL = {"vocab_size": 49152, "hidden_size": 64, "num_hidden_layers": 2, "initializer_range": 0.2}
+_SMALL |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
+_ATTENTION = {"num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 64}
+_ATTENTION |= {"max_position_embeddings": 256}
+_SLIDING = {**_ATTENTION, "head_dim": 32, "sliding_window": 8}
+_SLIDING |= {"layer_types": ["sliding_attention", "full_attention"]}
+_THREE_OF_FOUR = {"num_hidden_layers": 4}
+_THREE_OF_FOUR |= {"layer_types": ["sliding_attention"] * 3 + ["full_attention"]}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_HYBRID = {**_ATTENTION, "layer_types": ["linear_attention", "full_attention"]}
+_DELTA_NET = {**_HYBRID, "head_dim": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+_DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_MAMBA2 = {"mamba_n_heads": 4, "mamba_d_state": 16}
+ARCHITECTURES = {
+    "llama": _ATTENTION,
+    "mistral": {**_ATTENTION, "sliding_window": 8},
+    "cohere2": {**_SLIDING, **_THREE_OF_FOUR, "logit_scale": 1.0, "rotary_pct": 1.0},
+    "gemma3_text": _SLIDING,
+    # The last two layers use the keys and values of the first two.
+    "gemma4_text": {
+        **_SLIDING,
+        **{"num_hidden_layers": 4, "layer_types": _SLIDING["layer_types"] * 2},
+        **{"num_kv_shared_layers": 2, "global_head_dim": 64, "hidden_size_per_layer_input": 8},
+        "vocab_size_per_layer_input": 49152,
+    },
+    "gpt_oss": _SLIDING | _EXPERTS,
+    "olmo3": _SLIDING | _THREE_OF_FOUR,
+    # The second layer scales its queries by their position, in steps of `floor_scale`.
+    "llama4_text": {
+        **_ATTENTION,
+        **{"head_dim": 32, "intermediate_size_mlp": 64, "num_local_experts": 4},
+        **{"attention_chunk_size": 8, "no_rope_layer_interval": 2, "floor_scale": 16},
+    },
+    "qwen3_next": {
+        **_DELTA_NET,
+        **{"num_experts": 4, "num_experts_per_tok": 2},
+        **{"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
+    },
+    "qwen3_5_text": _DELTA_NET,
+    "lfm2": {
+        **_ATTENTION,
+        **{"layer_types": ["conv", "full_attention"], "block_ff_dim": 64, "block_multiple_of": 64},
+        **{"block_ffn_dim_multiplier": 1.0, "block_auto_adjust_ff_dim": True},
+    },
+    "granitemoehybrid": {
+        **_HYBRID | _EXPERTS | _MAMBA2,
+        **{"shared_intermediate_size": 64, "attention_multiplier": 0.125},
+    },
+    # Each layer has both attention and a state.
+    "falcon_h1": {**_ATTENTION, **_MAMBA2, "mamba_d_ssm": 128},
+    "mamba2": {"num_heads": 4, "head_dim": 32, "state_size": 16, "n_groups": 1},
+    "mamba": {"state_size": 16},
+    "rwkv": {"context_length": 256},
+    "bloom": {"n_head": 2},
+    "openai-gpt": {"n_head": 2, "n_positions": 256},
+}
+
+
+def random_model(architecture, **changes):
+    """A tiny model of one of `ARCHITECTURES`, whose windows are far shorter than its context."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(architecture, **_SMALL | ARCHITECTURES[architecture] | changes)
+    model = AutoModelForCausalLM.from_config(config, dtype="float32").eval()
+    for name, parameter in model.named_parameters():
+        # Biases start at zero, and would then hide padding that gets into a state.
+        if name.endswith(".bias"):
+            parameter.data.normal_(std=0.1)
+    return model
+
 
 def _load(folder):
     from transformers import AutoModelForCausalLM

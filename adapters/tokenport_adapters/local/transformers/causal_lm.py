@@ -23,7 +23,7 @@ class CausalLM:
         self.takes_positions = "position_ids" in parameters
         self._cache_name = cache_name(parameters)
         self._slices_logits = "logits_to_keep" in parameters
-        self._device = input_device(module)
+        self._device, self.dtype = input_device(module), module.dtype
         self.states: Any = None
         """The last hidden states of the latest pass, if it was asked for them."""
         self._call, self.is_compiled = module, False

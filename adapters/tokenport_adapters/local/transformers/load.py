@@ -1,5 +1,6 @@
 """The loader of a transformers model, which also picks the runner that suits the model."""
 
+import logging
 import os
 from functools import partial
 from typing import Any
@@ -22,8 +23,10 @@ from tokenport_adapters.local.options import usable_cores
 from tokenport_adapters.local.runner import Capacity, Encoder, LoadedModel, Runner, TokenChunk
 from tokenport_adapters.local.transformers import torch_devices
 from tokenport_adapters.local.transformers.adapter import TransformersOptions
-from tokenport_adapters.local.transformers.batched import BatchedRunner
-from tokenport_adapters.local.transformers.cache_layers import has_plain_layers
+from tokenport_adapters.local.transformers.batching.batched import BatchedRunner
+from tokenport_adapters.local.transformers.batching.trials import batch_rules
+from tokenport_adapters.local.transformers.cache_layers import CacheLayout, CannotBatch
+from tokenport_adapters.local.transformers.capacity import causal_capacity
 from tokenport_adapters.local.transformers.causal_lm import CausalLM
 from tokenport_adapters.local.transformers.checkpoint_search import locate
 from tokenport_adapters.local.transformers.encoder import TransformersEncoder
@@ -31,10 +34,13 @@ from tokenport_adapters.local.transformers.onednn import prefer_onednn
 from tokenport_adapters.local.transformers.seq2seq import Seq2SeqRunner, trial_cache
 from tokenport_adapters.local.transformers.unbatched import UnbatchedRunner
 from tokenport_adapters.local.transformers.vision import ImageReader, takes_images
+from tokenport_adapters.local.worker.out_of_memory import is_out_of_memory
 from tokenport_adapters.protocol import EngineInfo
 from tokenport_adapters.registry import ReplicaSpec
 
 __all__ = ["load", "locate"]
+
+log = logging.getLogger(__name__)
 
 # Models without positions, such as recurrent ones, get this if the config has no context_length.
 _DEFAULT_CONTEXT = 8192
@@ -69,19 +75,35 @@ def _runner(
     if module.config.is_encoder_decoder:
         return _seq2seq(module, spec, options)
     model = CausalLM(module, ImageReader(spec, origin) if takes_images(module) else None)
-    logits, cache = model.forward([[0, 1, 2]], None, last=1)
-    context_length = _context_length(module.config.get_text_config(decoder=True), spec)
-    room = torch_devices.tokens_in_free_memory(module, lambda ids: model.forward([ids], None, 1)[1])
-    cache_tokens = options.cache_size(context_length, room)
-    capacity = Capacity(options.max_sequences, cache_tokens, options.batch_tokens)
-    can_batch = model.takes_positions and has_plain_layers(cache, length=3)
-    has_vision = can_batch and takes_images(module)
-    info = EngineInfo(context_length, logits.shape[-1], _precision(module), takes_images=has_vision)
-    runner = (BatchedRunner if can_batch else UnbatchedRunner)(model, info, capacity)
+    runner = _causal(module, model, spec, options)
     if options.compile:
         model.compile({} if options.compile is True else options.compile)
         _warm_up(runner)
     return runner
+
+
+def _causal(
+    module: Any, model: CausalLM, spec: ReplicaSpec, options: TransformersOptions
+) -> Runner:
+    config = module.config.get_text_config(decoder=True)
+    logits, cache = model.forward([[0, 1, 2]], None, last=1)
+    info = EngineInfo(_context_length(config, spec), logits.shape[-1], _precision(module))
+    try:
+        layout = CacheLayout(cache, 3, config)
+        rules = batch_rules(model, layout, config, info)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        log.warning(
+            "'%s' runs one sequence a pass and shares no prefixes, which is slower, since %s",
+            spec.source,
+            error if isinstance(error, CannotBatch) else f"a trial of its cache raised {error!r}",
+        )
+        capacity = causal_capacity(module, model, None, info.context_length, options)
+        return UnbatchedRunner(model, info, capacity)
+    info = replace(info, takes_images=layout.is_plain and takes_images(module))
+    capacity = causal_capacity(module, model, layout, info.context_length, options)
+    return BatchedRunner(model, layout, rules, info, capacity)
 
 
 def _encoder(module: Any, spec: ReplicaSpec, options: TransformersOptions) -> Encoder:

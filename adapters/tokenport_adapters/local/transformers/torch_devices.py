@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 # A padded batch, and the copy that is made when it grows, take a multiple of the tokens' own size.
-_CACHE_OVERHEAD = 3
+CACHE_OVERHEAD = 3
 _TRIAL_TOKENS = 16
 
 
@@ -45,12 +45,23 @@ def check_devices(module: Any) -> None:
             torch.accelerator.synchronize(device)
 
 
-def tokens_in_free_memory(module: Any, prefill: Callable[[list[int]], Any]) -> int | None:
+def free_memory(module: Any) -> dict[Any, int]:
+    """Return the free bytes of each CUDA device that has some of the model."""
+    if gpus := [device for device in _devices(module) if device.type == "cuda"]:
+        torch.cuda.empty_cache()
+    return {gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in gpus}
+
+
+def tokens_in_free_memory(
+    module: Any, prefill: Callable[[list[int]], Any], free: dict[Any, int] | None = None
+) -> int | None:
     """Return how many tokens of KV cache the CUDA devices have room for, or None if none has any.
 
     `prefill` returns the cache of some ids. Caches come in many kinds, so this weighs two of them.
+    `free` is each device's bytes, if not all that it has free are for this.
     """
-    if not (gpus := [device for device in _devices(module) if device.type == "cuda"]):
+    free = free_memory(module) if free is None else free
+    if not (gpus := list(free)):
         return None
 
     def weigh(tokens: int) -> list[int]:
@@ -60,9 +71,8 @@ def tokens_in_free_memory(module: Any, prefill: Callable[[list[int]], Any]) -> i
         return [size - torch.cuda.memory_allocated(g) for g, size in zip(gpus, held, strict=True)]
 
     sizes = zip(gpus, weigh(_TRIAL_TOKENS), weigh(2 * _TRIAL_TOKENS), strict=True)
-    torch.cuda.empty_cache()
     room = [
-        torch.cuda.mem_get_info(gpu)[0] * _TRIAL_TOKENS // (_CACHE_OVERHEAD * (long - short))
+        free[gpu] * _TRIAL_TOKENS // (CACHE_OVERHEAD * (long - short))
         for gpu, short, long in sizes
         if long > short
     ]

@@ -1,4 +1,4 @@
-"""The runner for models that cannot be batched: sliding-window, recurrent, or without a KV cache.
+"""The fallback runner, for a model whose cache is of an unknown kind, or that has none.
 
 Each sequence has a cache of its own that only ever grows, and a forward pass of its own.
 """

@@ -164,8 +164,8 @@ class Worker:
         else:
             self._scheduler = Scheduler(runner, self._send_report, self._resources)
         info = replace(runner.info, weight_version=load.version, cache_slots=runner.capacity.slots)
-        reload = replace(load, spec=spec, fingerprint=found)
-        return Loaded(info, runner.capacity.cache_tokens, reload)
+        reload, sizes = replace(load, spec=spec, fingerprint=found), runner.capacity
+        return Loaded(info, sizes.cache_tokens, reload, sizes.snapshots, sizes.snapshot_bytes)
 
     def _send_report(self, report: Report) -> None:
         """Send the scheduler's outputs, unless the weights changed or the device failed."""

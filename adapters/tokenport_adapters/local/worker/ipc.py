@@ -57,6 +57,8 @@ class Loaded(Struct, tag=True):
     cache_tokens: int
     reload: Load
     """The command that loads exactly these weights again, or fails."""
+    snapshots: int = 0
+    snapshot_bytes: int = 0
 
 
 class Refused(Struct, tag=True):

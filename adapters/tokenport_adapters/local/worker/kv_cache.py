@@ -1,9 +1,18 @@
 """The KV cache's slots and the prefix cache: a freed slot keeps its tokens until it is evicted."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import count
+from typing import cast
 
-from tokenport_adapters.local.runner import Runner
+from tokenport_adapters.local.runner import RecurrentRunner, Runner
 from tokenport_adapters.local.worker.prompt_logprob_cache import PromptLogprobCache, common_prefix
+from tokenport_adapters.local.worker.snapshots import (
+    Snapshot,
+    SnapshotPlan,
+    evict_least_used,
+    thin_out,
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -15,6 +24,12 @@ class Slot:
     cache_key: str = ""
     logprob_cache: PromptLogprobCache | None = None
     """The prompt logprobs of the latest sequence in this slot."""
+    snapshots: dict[int, Snapshot] = field(default_factory=dict)
+    """The recurrent states after some of the tokens, by how many those are."""
+    plan: SnapshotPlan = field(default_factory=SnapshotPlan)
+
+    def shared_with(self, tokens: list[int], cache_key: str) -> int:
+        return common_prefix(self.tokens, tokens) if self.cache_key == cache_key else 0
 
     @property
     def size(self) -> int:
@@ -25,7 +40,7 @@ class KVCacheManager:
     """The allocator of KV cache slots, which also does prefix caching and eviction."""
 
     def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+        self._runner, self._clock = runner, count()
         self._all = [Slot(index) for index in range(runner.capacity.slots)]
         self.idle = list(self._all)
         """The idle slots in eviction order: empty ones, then the least recently used."""
@@ -42,10 +57,20 @@ class KVCacheManager:
         """Look the tokens up in the prefix cache. Return the longest hit's length and its slot."""
 
         def match(slot: Slot) -> int:
-            return common_prefix(slot.tokens, tokens) if slot.cache_key == cache_key else 0
+            shared = slot.shared_with(tokens, cache_key)
+            if self._runner.capacity.can_truncate or shared == len(slot.tokens):
+                return shared
+            return max((each for each in slot.snapshots if each <= shared), default=0)
 
         best = max(self._all, key=lambda slot: (match(slot), slot in self.idle))
         return match(best), best
+
+    def upcoming_prefix(self, slot: Slot, shared: int) -> int:
+        """Return how many of its sequence's first `shared` tokens a running slot will offer."""
+        if self._runner.capacity.can_truncate:
+            return shared
+        ahead = (each for each in slot.plan.positions if len(slot.tokens) <= each <= shared)
+        return max(ahead, default=0)
 
     def allocate(self, tokens: list[int], cache_key: str) -> Slot:
         """Take an idle slot, and fill it with the longest cached prefix of the tokens.
@@ -57,22 +82,47 @@ class KVCacheManager:
         in_place = source in self.idle and length > 0 and 2 * length >= len(source.tokens)
         slot = source if in_place else self.idle[0]
         self.idle.remove(slot)
-        if slot is source:
-            kept = self._runner.truncate(slot.index, length)
-        else:
-            self._runner.truncate(slot.index, 0)
-            kept = self._runner.copy_prefix(source.index, slot.index, length) if length else 0
+        kept = self._fill(slot, source, length)
+        slot.plan = SnapshotPlan(kept)
+        if self._runner.capacity.snapshots:
+            # A prefix that is seen for the second time will probably come again.
+            seen = max(each.shared_with(tokens, cache_key) for each in self._all)
+            slot.plan.add_branches([seen] if seen > kept else [])
+        slot.snapshots = {at: each for at, each in source.snapshots.items() if at <= kept}
         slot.tokens, slot.cache_key = tokens[:kept], cache_key
         return slot
+
+    def _fill(self, slot: Slot, source: Slot, length: int) -> int:
+        """Give the slot the source's first `length` tokens, and return how many it got."""
+        if slot is not source:
+            self._runner.truncate(slot.index, 0)
+        if snapshot := source.snapshots.get(length):
+            snapshot.last_used = next(self._clock)
+            runner = cast(RecurrentRunner, self._runner)
+            return runner.restore(source.index, slot.index, length, snapshot.state)
+        if slot is source:
+            return self._runner.truncate(slot.index, length)
+        return self._runner.copy_prefix(source.index, slot.index, length) if length else 0
+
+    def take_snapshots(self, slots: Iterable[Slot]) -> None:
+        """Take the snapshots that are planned where these slots now end, before they move on."""
+        for slot in slots:
+            length = len(slot.tokens)
+            if length in slot.plan.positions and length not in slot.snapshots:
+                state = cast(RecurrentRunner, self._runner).snapshot(slot.index)
+                slot.snapshots[length] = Snapshot(state, next(self._clock))
+                thin_out(slot.snapshots)
+                held = [each.snapshots for each in self._all]
+                evict_least_used(held, self._runner.capacity.snapshots)
 
     def free(self, slot: Slot) -> None:
         """Make the slot idle. Its tokens stay in the prefix cache."""
         self.idle.append(slot)
 
     def clear(self, slot: Slot) -> None:
-        """Drop the slot's KV cache and its prompt logprobs."""
+        """Drop the slot's KV cache, its snapshots and its prompt logprobs."""
         self._runner.truncate(slot.index, 0)
-        slot.tokens, slot.logprob_cache = [], None
+        slot.tokens, slot.snapshots, slot.logprob_cache = [], {}, None
 
     def clear_all(self) -> None:
         for slot in self._all:

@@ -13,7 +13,6 @@ from tokenport_adapters.local.worker.kv_cache import KVCacheManager, Slot
 from tokenport_adapters.local.worker.multi_pass import ChildSequence, is_multi_pass
 from tokenport_adapters.local.worker.multi_pass_scheduler import MultiPassScheduler
 from tokenport_adapters.local.worker.out_of_memory import DOES_NOT_FIT, StepLimits, is_out_of_memory
-from tokenport_adapters.local.worker.prompt_logprob_cache import common_prefix
 from tokenport_adapters.local.worker.sequence import SamplingResources, Sequence
 from tokenport_adapters.protocol import Job, Step
 
@@ -23,6 +22,8 @@ log = logging.getLogger(__name__)
 _MIN_SHARED_PREFIX = 16
 # Each sequence that waits for a prefix is compared with every slot at every step.
 _MAX_SKIPPED = 16
+# A prefill leaves snapshots for this many of the sequences that wait behind it.
+_LOOKAHEAD = 64
 
 
 class Scheduler:
@@ -158,11 +159,21 @@ class Scheduler:
         start = len(slot.tokens)
         media = sequence.job.media if start < sequence.media_end else ()
         end = sequence.media_end if media else min(sequence.num_tokens_needed, start + budget)
+        if self._runner.capacity.snapshots and not media:
+            self._plan_for_waiting(sequence, slot)
+            end = slot.plan.chunk_end(start, end)
         num_logits = max(0, end - max(start, sequence.first_logits_position))
         tokens, wants_states = sequence.tokens[start:end], sequence.states_from is not None
         return TokenChunk(
             slot.index, start, tokens, num_logits, media, sequence.job.encoder, wants_states
         )
+
+    def _plan_for_waiting(self, sequence: Sequence, slot: Slot) -> None:
+        """Plan snapshots where waiting sequences branch off from what this one has yet to read."""
+        if len(slot.tokens) < len(sequence.job.prompt):
+            waiting = self._waiting[:_LOOKAHEAD]
+            shared = {each.tokens_shared_with(sequence, each.logprob_cache.end) for each in waiting}
+            slot.plan.add_branches(each for each in shared if each >= len(slot.tokens))
 
     def _admit_waiting(self) -> Iterator[Sequence]:
         """Admit waiting sequences in order, while they fit, and yield those that must run.
@@ -198,23 +209,21 @@ class Scheduler:
             # The model takes all of a prompt's images in one pass, with the whole of their tokens.
             if len(slot.tokens) < sequence.media_end:
                 self._kv_cache.clear(slot)
+            if self._runner.capacity.snapshots:
+                slot.plan.add_prompt_end(sequence.job)
             slot.logprob_cache, step = logprob_cache, Step(scores=scores, cached=len(slot.tokens))
         self._report.append((sequence.key, step))
 
     def _should_wait_for_prefix(self, sequence: Sequence) -> bool:
         """Return whether running sequences are about to prefill much of this one's prompt."""
-        logprob_cache = sequence.logprob_cache
-        tokens, cache_key = sequence.tokens, sequence.job.cache_key
-        scored, upcoming = logprob_cache.available_end(self._kv_cache.logprob_caches), 0
-        for other in self._running:
-            if other.job.cache_key == cache_key:
-                expected = logprob_cache.expected_end_from(other.logprob_cache)
-                reusable = sequence.max_cached_tokens(max(scored, expected))
-                upcoming = max(upcoming, min(reusable, common_prefix(other.tokens, tokens)))
+        scored, upcoming = sequence.logprob_cache.available_end(self._kv_cache.logprob_caches), 0
+        for other, slot in self._running.items():
+            shared = sequence.tokens_shared_with(other, scored)
+            upcoming = max(upcoming, self._kv_cache.upcoming_prefix(slot, shared))
         if upcoming < _MIN_SHARED_PREFIX:
             return False
-        hit, _ = self._kv_cache.longest_cached_prefix(tokens, cache_key)
-        saved = upcoming - min(sequence.max_cached_tokens(scored), hit)
+        reusable = sequence.tokens[: sequence.max_cached_tokens(scored)]
+        saved = upcoming - self._kv_cache.longest_cached_prefix(reusable, sequence.job.cache_key)[0]
         return saved > 0 and saved >= min(_MIN_SHARED_PREFIX, sequence.num_tokens_needed - upcoming)
 
     def _report_queued(self) -> None:
@@ -234,6 +243,7 @@ class Scheduler:
         slots = {sequence: self._running[sequence] for sequence in chunks}
         try:
             self.use_lora(lora)
+            self._kv_cache.take_snapshots(slots.values())
             outputs = self._runner.forward(list(chunks.values()))
         except Exception as error:
             if is_out_of_memory(error):

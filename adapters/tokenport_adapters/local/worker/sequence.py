@@ -22,7 +22,7 @@ from tokenport_adapters.local.sampling.logits_processors import (
 from tokenport_adapters.local.sampling.logprobs import alternatives, check_logits, score
 from tokenport_adapters.local.sampling.penalties import adjust
 from tokenport_adapters.local.sampling.sampler import sample_token
-from tokenport_adapters.local.worker.prompt_logprob_cache import PromptLogprobCache
+from tokenport_adapters.local.worker.prompt_logprob_cache import PromptLogprobCache, common_prefix
 from tokenport_adapters.protocol import FinishReason, Job, Logprob, Step
 
 
@@ -84,6 +84,14 @@ class Sequence:
     def max_cached_tokens(self, scored: int) -> int:
         """Return how many tokens may come from the prefix cache, given logprobs up to `scored`."""
         return self._logits_position(scored) if self.states_from is None else self.states_from
+
+    def tokens_shared_with(self, other: "Sequence", scored: int) -> int:
+        """Return how many tokens it could take from `other`, once that has been prefilled."""
+        if other.job.cache_key != self.job.cache_key:
+            return 0
+        expected = self.logprob_cache.expected_end_from(other.logprob_cache)
+        reusable = self.max_cached_tokens(max(scored, expected))
+        return min(reusable, common_prefix(other.tokens, self.tokens))
 
     def _logits_position(self, unscored: int) -> int:
         return (unscored if unscored < len(self.job.prompt) else self._length) - 1

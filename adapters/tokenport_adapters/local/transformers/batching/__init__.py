@@ -1,0 +1,1 @@
+"""Continuous batching for causal models: their caches, how batches are padded, and the runner."""
