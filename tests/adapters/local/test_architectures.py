@@ -1,18 +1,22 @@
 """Sliding-window, chunked, hybrid and recurrent models are batched, and reuse their prefixes."""
 
+import itertools
 import random
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pytest
+import torch
 
 from tests.support.engines.drive import Driver
 from tests.support.parts import converted, require
 from tests.support.references.forward_pass import Reference, assert_close
 from tests.support.references.weights import random_model
+from tokenport_adapters.local.transformers.batching.kv_blocks import KVBlock
+from tokenport_adapters.local.transformers.causal_lm import CausalLM
 from tokenport_adapters.local.transformers.load import load as load_transformers
-from tokenport_adapters.protocol import Job, Scoring
+from tokenport_adapters.protocol import Job, Sampling, Scoring
 from tokenport_adapters.registry import ReplicaSpec
 
 TOLERANCE = 1e-4
@@ -48,11 +52,11 @@ class Served:
             self.check(job, outcome)
         return outcomes
 
-    def check(self, job, outcome):
+    def check(self, job, outcome, reference=None):
         assert (outcome.failure, len(outcome.ids)) == (None, job.max_tokens)
         first = job.scoring.start if job.scoring else len(job.prompt)
         ids = job.prompt + outcome.ids
-        logprobs = self.reference.logprobs(ids)
+        logprobs = (reference or self.reference).logprobs(ids)
         expected = logprobs[np.arange(first - 1, len(ids) - 1), ids[first:]]
         assert_close(outcome.scores + outcome.logprobs, expected, TOLERANCE)
         for token, value in outcome.next or ():
@@ -163,3 +167,92 @@ def test_sequences_that_branch_join_and_leave_at_random_are_exact(served):
     for key, job in jobs.items():
         served.check(job, driver.outcomes[key])
     assert sum(bool(each.cached) for each in driver.outcomes.values()) > 10
+
+
+@pytest.mark.parametrize("architecture", ["gemma3_text", "qwen3_5_text", "granitemoehybrid"])
+@pytest.mark.parametrize("failing", [2, 11], ids=["in prefill", "decoding"])
+def test_a_pass_that_runs_out_of_memory_leaves_no_wrong_state(
+    serve, architecture, failing, monkeypatch
+):
+    (served := serve("transformers", architecture)).restart()
+    forward, passes = CausalLM.forward, itertools.count()
+
+    def fail_after_writing_the_cache(*arguments, **inputs):
+        output = forward(*arguments, **inputs)
+        if next(passes) == failing:
+            torch.empty(2**58)
+        return output
+
+    monkeypatch.setattr(CausalLM, "forward", fail_after_writing_the_cache)
+    stem = served.tokens(20)
+    outcomes = served.run(*(sampled(stem + served.tokens(n), 12) for n in (0, 1, 5, 14)))
+    assert next(passes) > failing and any(outcome.waits for outcome in outcomes)
+
+
+@pytest.mark.parametrize("architecture", ["gemma3_text", "qwen3_5_text"])
+def test_an_adapter_and_the_base_model_never_share_a_state(serve, architecture, tmp_path):
+    import peft
+
+    (served := serve("transformers", architecture)).restart()
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    tuned = Reference(served.reference.folder)
+    tuned.model = peft.get_peft_model(tuned.model, config)
+    tuned.model.save_pretrained(tmp_path)
+    served.runner.loras.add("tuned", str(tmp_path))
+    prompt = served.tokens(30)
+    jobs = [sampled(prompt, 6, seed, lora=lora) for seed in (0, 1) for lora in ("", "tuned")]
+    try:
+        outcomes = served.driver.run(jobs)
+    finally:
+        served.runner.loras.remove("tuned")
+    for job, outcome in zip(jobs, outcomes, strict=True):
+        served.check(job, outcome, tuned if job.lora else None)
+    assert [each.cached for each in outcomes] == [0, 0, 29, 29]
+
+
+@pytest.mark.parametrize("architecture", ["gemma3_text", "qwen3_5_text", "mamba"])
+def test_contrastive_search_takes_the_tokens_that_plain_passes_give(serve, architecture):
+    (served := serve("transformers", architecture)).restart()
+    ids, sampling = served.tokens(20), Sampling(temperature=0, penalty_alpha=0.6, top_k=3)
+    (outcome,) = served.run(sampled(list(ids), 8, sampling=sampling))
+
+    @torch.no_grad()
+    def penalty(token):
+        output = served.reference.model(torch.tensor([[*ids, token]]), output_hidden_states=True)
+        states = output.hidden_states[-1][0]
+        return float(torch.cosine_similarity(states[:-1], states[-1:]).max())
+
+    for _ in range(8):
+        odds = np.exp(served.reference.logprobs(ids)[-1])
+        scores = {int(t): 0.4 * odds[t] - 0.6 * penalty(t) for t in odds.argsort()[-3:]}
+        ids.append(max(scores, key=scores.get))
+    assert outcome.ids == ids[20:]
+
+
+def test_an_unknown_cache_runs_one_sequence_a_pass_and_the_log_says_so(serve, caplog):
+    served = serve("transformers", "rwkv")
+    assert "runs one sequence a pass" in caplog.text and "cache of the type" in caplog.text
+    served.run(*(sampled(served.tokens(n), 5) for n in (3, 11)))
+
+
+def test_a_model_that_fails_its_trial_batch_is_not_batched(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(KVBlock, "put_state", lambda block, *_: [t.zero_() for t in block.states])
+    random_model("lfm2", vocab_size=1000).save_pretrained(tmp_path)
+    runner = load_transformers(ReplicaSpec("a", str(tmp_path), {})).runner
+    assert "other logits than a plain forward pass" in caplog.text
+    served = Served(runner, Reference(tmp_path))
+    served.run(*(sampled(served.tokens(n), 5) for n in (3, 11)))
+
+
+@pytest.mark.parametrize("architecture", WINDOWED + RECURRENT)
+def test_sequences_of_uneven_lengths_decode_in_one_pass(serve, architecture, monkeypatch):
+    (served := serve("transformers", architecture)).restart()
+    forward, rows = CausalLM.forward, []
+
+    def record(model, ids, *arguments, **inputs):
+        rows.append(len(ids))
+        return forward(model, ids, *arguments, **inputs)
+
+    monkeypatch.setattr(CausalLM, "forward", record)
+    served.run(*(sampled(served.tokens(n), 10) for n in (16, 17, 19, 20)))
+    assert rows[-7:-2] == [4] * 5

@@ -1,5 +1,8 @@
 """A runner without a model, and the jobs and checks that test a scheduler with it."""
 
+from dataclasses import dataclass, replace
+from weakref import WeakSet
+
 import numpy as np
 import pytest
 from scipy.special import log_softmax
@@ -53,6 +56,37 @@ class ToyRunner:
         whole = self.can_truncate or length == len(self.held[slot])
         del self.held[slot][length if whole else 0 :]
         return len(self.held[slot])
+
+
+@dataclass(eq=False)
+class _ToyState:
+    tokens: list
+
+
+class RecurrentToyRunner(ToyRunner):
+    """A runner that goes back only to a snapshot, and checks how many of those are alive."""
+
+    def __init__(self, *shape, snapshots=16, **sizes):
+        super().__init__(*shape, **sizes, can_truncate=False)
+        self.capacity = replace(self.capacity, can_truncate=False, snapshots=snapshots)
+        self.snapshots = WeakSet()
+
+    def forward(self, chunks):
+        assert len(self.snapshots) <= self.capacity.snapshots
+        return super().forward(chunks)
+
+    def copy_prefix(self, source, target, length):
+        self.held[target] = list(self.held[source]) if length == len(self.held[source]) else []
+        return len(self.held[target])
+
+    def snapshot(self, slot):
+        self.snapshots.add(state := _ToyState(list(self.held[slot])))
+        return state
+
+    def restore(self, source, target, length, snapshot):
+        assert snapshot.tokens == self.held[source][:length]
+        self.held[target] = list(snapshot.tokens)
+        return length
 
 
 def random_job(rng):
