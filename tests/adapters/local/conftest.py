@@ -1,5 +1,6 @@
 """Tiny models with random weights, of architectures that no small published model has."""
 
+import json
 from functools import cache
 
 import pytest
@@ -16,6 +17,10 @@ def tiny_model(tmp_path_factory):
     def build(architecture):
         folder = tmp_path_factory.mktemp(architecture)
         random_model(architecture).save_pretrained(folder)
+        if architecture == "granitemoehybrid":
+            # llama.cpp's converter knows only the layers' names in the published checkpoints.
+            config = json.loads((file := folder / "config.json").read_text())
+            file.write_text(json.dumps(config | {"layer_types": ["mamba", "attention"]}))
         copy_tokenizer(SMOL, folder)
         return folder
 

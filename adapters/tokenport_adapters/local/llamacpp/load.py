@@ -15,6 +15,7 @@ from tokenport_adapters.local.llamacpp.gelu import ExactGelu
 from tokenport_adapters.local.llamacpp.ggml import Gpu
 from tokenport_adapters.local.llamacpp.gguf_files import find_gguf, locate
 from tokenport_adapters.local.llamacpp.params import context_params, model_params
+from tokenport_adapters.local.llamacpp.recurrent import LlamaCppRecurrentRunner
 from tokenport_adapters.local.llamacpp.runner import LlamaCppRunner
 from tokenport_adapters.local.runner import Capacity, LoadedModel, TokenChunk
 from tokenport_adapters.protocol import EngineInfo
@@ -34,6 +35,8 @@ def load(spec: ReplicaSpec) -> LoadedModel[LlamaCppRunner]:
     model = _load_weights(path, options)
     runner = _runner(model, path, options, spec)
     runner.owns_model = True
+    if isinstance(runner, LlamaCppRecurrentRunner):
+        runner.allow_snapshots(options.snapshot_limit())
     return LoadedModel(runner, options.use_mmap, runner.check_device)
 
 
@@ -44,7 +47,8 @@ def _runner(model: Any, path: Path, options: LlamaCppOptions, spec: ReplicaSpec)
     info = describe(model, path, _context_length(model, options, spec))
     info = replace(info, device=devices.describe_devices(model, gpus, options.n_gpu_layers))
     capacity = _capacity(model, info, options, spec, gpus)
-    kind = LlamaCppEncoder if spec.task == "embed" else LlamaCppRunner
+    generator = LlamaCppRecurrentRunner if native.is_recurrent(model) else LlamaCppRunner
+    kind = LlamaCppEncoder if spec.task == "embed" else generator
     exact = info.precision == "f32"
     params = context_params(options, capacity, exact)
     if exact and not gpus:

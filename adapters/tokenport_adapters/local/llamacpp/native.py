@@ -86,6 +86,11 @@ def architecture(model: Any) -> str | None:
     return metadata(model, "general.architecture")
 
 
+def is_recurrent(model: Any) -> bool:
+    """Return whether any of the model's layers has a recurrent state."""
+    return bool(llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model))
+
+
 def piece(vocab: Any, token: int) -> bytes:
     """Return the token's bytes, or for a control token its name."""
     length = -llama_cpp.llama_token_to_piece(vocab, token, None, 0, 0, True)

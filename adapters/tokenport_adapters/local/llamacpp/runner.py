@@ -40,10 +40,6 @@ class LlamaCppRunner:
         self._pads = params.n_seq_max > capacity.slots
         self._fault: str | None = None
         self._window = llama_cpp.llama_model_n_swa(model)
-        self._is_recurrent = any(
-            test(model)
-            for test in (llama_cpp.llama_model_is_recurrent, llama_cpp.llama_model_is_hybrid)
-        )
 
     def forward(self, chunks: list[TokenChunk]) -> list[Array]:
         outputs = [chunk.num_logits for chunk in chunks]
@@ -81,14 +77,11 @@ class LlamaCppRunner:
             raise (MemoryError if status == _ALLOCATION_FAILED else RuntimeError)(message)
 
     def copy_prefix(self, source: int, target: int, length: int) -> int:
-        if self._is_recurrent:
-            return 0
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, length)
         return self._keep_if_whole(target, length)
 
     def truncate(self, slot: int, length: int) -> int:
-        if not self._is_recurrent:
-            llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1)
+        llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1)
         return self._keep_if_whole(slot, length)
 
     def close(self) -> None:

@@ -8,8 +8,6 @@ so a batch of that size is padded until cuBLAS gets it.
 from itertools import count
 from typing import Any
 
-import llama_cpp
-
 from tokenport_adapters.local.llamacpp import native
 
 MOST_PADDING = 17
@@ -31,7 +29,4 @@ def padding(tokens: int, outputs: int) -> int:
 def can_be_padded(model: Any) -> bool:
     """Return False for a model whose batches llama.cpp cuts up, by sequence or by expert."""
     experts = native.metadata(model, f"{native.architecture(model)}.expert_count")
-    is_recurrent = llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(
-        model
-    )
-    return not is_recurrent and experts in (None, "0")
+    return not native.is_recurrent(model) and experts in (None, "0")
