@@ -229,6 +229,25 @@ def test_contrastive_search_takes_the_tokens_that_plain_passes_give(serve, archi
     assert outcome.ids == ids[20:]
 
 
+def test_a_window_that_a_plain_pass_ignores_is_ignored(serve):
+    served = serve("transformers", "moshi")
+    served.run(*(sampled(served.tokens(n), 12) for n in (3, 20)))
+
+
+@pytest.mark.parametrize("architecture", ["mistral", "gemma3_text", "llama4_text"])
+def test_a_windowed_layer_attends_over_its_window_only(serve, architecture, monkeypatch):
+    (served := serve("transformers", architecture)).restart()
+    attend, lengths = torch.nn.functional.scaled_dot_product_attention, set()
+
+    def record(query, key, *arguments, **options):
+        lengths.add(key.shape[2])
+        return attend(query, key, *arguments, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", record)
+    served.run(sampled(served.tokens(40), 2))
+    assert min(lengths) == 8
+
+
 def test_an_unknown_cache_runs_one_sequence_a_pass_and_the_log_says_so(serve, caplog):
     served = serve("transformers", "rwkv")
     assert "runs one sequence a pass" in caplog.text and "cache of the type" in caplog.text

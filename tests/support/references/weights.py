@@ -71,6 +71,8 @@ ARCHITECTURES = {
     "falcon_h1": {**_ATTENTION, **_MAMBA2, "mamba_d_ssm": 128},
     "mamba2": {"num_heads": 4, "head_dim": 32, "state_size": 16, "n_groups": 1},
     "mamba": {"state_size": 16},
+    # Its cache has a window that its masks ignore.
+    "moshi": {**_ATTENTION, "sliding_window": 8, "ffn_dim": 128},
     "rwkv": {"context_length": 256},
     "bloom": {"n_head": 2},
     "openai-gpt": {"n_head": 2, "n_positions": 256},

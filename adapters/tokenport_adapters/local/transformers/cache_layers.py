@@ -50,12 +50,15 @@ class CacheLayout:
     columns too, so that it can be cut back to any token. A recurrent state has only rows.
     """
 
-    def __init__(self, cache: Any, length: int, config: Any) -> None:
-        """Read the layout off the model's own cache of `length` tokens, or raise `CannotBatch`."""
+    def __init__(self, cache: Any, length: int, has_window: bool) -> None:
+        """Read the layout off the model's own cache of `length` tokens, or raise `CannotBatch`.
+
+        Without `has_window`, every layer is shown all tokens, whatever window its cache has.
+        """
         if type(cache) is not DynamicCache or not getattr(cache, "layers", None):
             kind = "no cache" if cache is None else f"a cache of the type {type(cache).__name__}"
             raise CannotBatch(f"it has {kind}")
-        self._layers = [_kind_of(layer, length, config) for layer in cache.layers]
+        self._layers = [_kind_of(layer, length, has_window) for layer in cache.layers]
         self.kv, self.states = self.tensors(cache)
         """Samples, for the shapes, types and devices of all tensors."""
         self.is_plain = all(
@@ -95,18 +98,14 @@ class CacheLayout:
         return cache
 
 
-def _kind_of(layer: Any, length: int, config: Any) -> _LayerKind:
+def _kind_of(layer: Any, length: int, has_window: bool) -> _LayerKind:
     name = type(layer).__name__
     if name not in _KNOWN_LAYERS or type(layer) is not getattr(cache_utils, name, None):
         raise CannotBatch(f"its cache has a layer of the type {name}")
     attends = getattr(layer, "keys", None) is not None
     if attends and layer.get_seq_length() != length:
         raise CannotBatch("its cache does not have one entry for each token")
-    # The cache heeds a stray key in config.json, though the model's masks do not.
-    has_window = attends and any(
-        hasattr(type(config), key) for key in ("sliding_window", "attention_chunk_size")
-    )
-    window = getattr(layer, "sliding_window", None) if has_window else None
+    window = getattr(layer, "sliding_window", None) if attends and has_window else None
     states = tuple(
         (attribute, key)
         for attribute in _STATE_ATTRIBUTES

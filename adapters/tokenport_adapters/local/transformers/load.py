@@ -24,7 +24,7 @@ from tokenport_adapters.local.runner import Capacity, Encoder, LoadedModel, Runn
 from tokenport_adapters.local.transformers import torch_devices
 from tokenport_adapters.local.transformers.adapter import TransformersOptions
 from tokenport_adapters.local.transformers.batching.batched import BatchedRunner
-from tokenport_adapters.local.transformers.batching.trials import batch_rules
+from tokenport_adapters.local.transformers.batching.trials import batch_rules, masks_a_window
 from tokenport_adapters.local.transformers.cache_layers import CacheLayout, CannotBatch
 from tokenport_adapters.local.transformers.capacity import causal_capacity
 from tokenport_adapters.local.transformers.causal_lm import CausalLM
@@ -89,7 +89,7 @@ def _causal(
     logits, cache = model.forward([[0, 1, 2]], None, last=1)
     info = EngineInfo(_context_length(config, spec), logits.shape[-1], _precision(module))
     try:
-        layout = CacheLayout(cache, 3, config)
+        layout = CacheLayout(cache, 3, masks_a_window(model, config))
         rules = batch_rules(model, layout, config, info)
     except Exception as error:
         if is_out_of_memory(error):

@@ -24,6 +24,7 @@ from tokenport_adapters.protocol import EngineInfo
 
 _SEQUENCES = [list(range(11, 23)), list(range(40, 32, -1))]
 _PROMPT_LENGTHS = [7, 3]
+_WINDOW_KEYS = ("sliding_window", "attention_chunk_size")
 # A batch may be this many times further from a plain pass than the model's own decoding is.
 _ROUNDING_FACTOR = 4
 
@@ -47,6 +48,31 @@ def batch_rules(model: CausalLM, layout: CacheLayout, config: Any, info: EngineI
     raise CannotBatch(f"a trial batch {fault}")
 
 
+def masks_a_window(model: CausalLM, config: Any) -> bool:
+    """Return whether the model's masks hide old tokens, by narrowing the config's window a moment.
+
+    The cache takes its window from the config, even where a plain forward pass ignores it.
+    """
+    windows = {key: size for key in _WINDOW_KEYS if (size := getattr(config, key, None))}
+    if not windows:
+        return False
+
+    def logits() -> Any:
+        return model.forward(_SEQUENCES[:1], None, 1)[0].float()
+
+    usual = logits()
+    rounding = max(float((logits() - usual).abs().mean()), _least_error(model, usual))
+    try:
+        config.update(dict.fromkeys(windows, 2))
+        return float((logits() - usual).abs().mean()) > _ROUNDING_FACTOR * rounding
+    finally:
+        config.update(windows)
+
+
+def _least_error(model: CausalLM, logits: Any) -> float:
+    return float(torch.finfo(model.dtype).eps * logits.abs().mean())
+
+
 def _position_band(config: Any) -> Callable[[int], int]:
     if getattr(config, "attn_temperature_tuning", False):
         # Llama 4 scales its queries in steps of this many positions.
@@ -65,8 +91,7 @@ class _Trial:
         cache, errors = self._prefill(), []
         for at in range(_PROMPT_LENGTHS[0], _PROMPT_LENGTHS[0] + 3):
             errors.append(self._error(0, at, self._extend(cache, at, 1)))
-        least = torch.finfo(model.dtype).eps * float(self._expected[0].abs().mean())
-        self._tolerance = _ROUNDING_FACTOR * max(*errors, least)
+        self._tolerance = _ROUNDING_FACTOR * max(*errors, _least_error(model, self._expected[0]))
 
     def ignores_state_in_chunks(self) -> bool:
         """Return whether several tokens at once start from an empty state, as in Mamba 1.
