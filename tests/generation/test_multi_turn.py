@@ -146,7 +146,7 @@ def test_reasoning_and_calls_keep_their_ids_though_the_template_rewrites_them(qw
     rest = "\n<|im_start|>user\n<tool_response>\nSun\n</tool_response>" + NEXT_TURN
     assert tokens(qwen, messages, tools=TOOLS) == before + encode(rest)
 
-    del message["reasoning_content"]
+    del message["reasoning_content"], message["reasoning"]
     message["tool_calls"][0]["function"]["arguments"] = '{ "city" : "Paris" }'
     assert tokens(qwen, messages, tools=TOOLS) == before + encode(rest)
     other = {"function": {"name": "weather", "arguments": '{"city": "Rome"}'}}

@@ -12,6 +12,7 @@ COMPLETIONS, CHAT, LOGPROBS = "/v1/completions", "/v1/chat/completions", "/v1/lo
 ADMIN_KEY = "admin-secret"
 # No proxy, and no certificates: loading them for each poll would take half a core.
 LOOPBACK = {"trust_env": False, "verify": False}
+_STREAMED_TEXTS = {"text", "content", "reasoning", "reasoning_content", "arguments"}
 
 
 def wait_until(condition, seconds=60):
@@ -111,7 +112,7 @@ def _expect_success(response):
 
 def events(response):
     for line in response.iter_lines():
-        if data := line.removeprefix("data: "):
+        if not line.startswith(":") and (data := line.removeprefix("data: ")):
             yield data if data == "[DONE]" else json.loads(data, parse_constant=_not_json)
 
 
@@ -132,9 +133,12 @@ def _add(total, part):
         if isinstance(value, dict):
             total[key] = total.get(key) or {}
             _add(total[key], value)
-        elif key in total and (
-            isinstance(value, list) or key in ("text", "content", "reasoning_content")
-        ):
+        elif key == "tool_calls":
+            calls = total.setdefault(key, [])
+            for call in value:
+                calls += [{}] * (call["index"] == len(calls))
+                _add(calls[call["index"]], call)
+        elif key in total and (isinstance(value, list) or key in _STREAMED_TEXTS):
             total[key] = total[key] + value if total[key] and value else total[key] or value
         elif value is not None or key not in total:
             total[key] = value

@@ -17,6 +17,7 @@ import pytest
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+GRANITE = "ibm-granite/granite-4.0-350m"
 VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 T5 = "google/flan-t5-small"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

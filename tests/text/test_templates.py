@@ -7,7 +7,8 @@ from tests.support.http import user
 from tests.support.parts import SMOL, hub_model, llama_source
 from tokenport.config.schema import ModelConfig
 from tokenport.errors import ApiError
-from tokenport.text.chat.assistant_mask import AssistantTurns, end_of_turn_id
+from tokenport.text.chat.assistant_mask import AssistantTurns
+from tokenport.text.chat.end_of_turn import end_of_turn_id
 from tokenport.text.chat.renderer import ChatInput, ChatRenderer
 from tokenport.text.load import load_text
 from tokenport.text.tokenizer.json_tokenizer import JsonTokenizer

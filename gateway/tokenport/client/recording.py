@@ -63,7 +63,16 @@ def _merge_chunks(parts: list[Json]) -> Json:
     message: Json = {"role": "assistant", "token_ids": ids}
     message["content"] = "".join(delta["content"] or "" for delta in deltas)
     if reasoning := "".join(delta.get("reasoning_content", "") for delta in deltas):
-        message["reasoning_content"] = reasoning
-    if calls := [call for delta in deltas for call in delta.get("tool_calls", ())]:
-        message["tool_calls"] = [{k: v for k, v in call.items() if k != "index"} for call in calls]
+        message["reasoning"] = message["reasoning_content"] = reasoning
+    calls: dict[int, list[Json]] = {}
+    for part in (call for delta in deltas for call in delta.get("tool_calls", ())):
+        calls.setdefault(part["index"], []).append(part)
+    if calls:
+        message["tool_calls"] = list(map(_merge_call, calls.values()))
     return {**parts[-1], "token_ids": ids, "logprobs": {"content": entries}, "message": message}
+
+
+def _merge_call(parts: list[Json]) -> Json:
+    first, arguments = parts[0], "".join(part["function"]["arguments"] for part in parts)
+    function = {"name": first["function"]["name"], "arguments": arguments}
+    return {"id": first["id"], "function": function, "type": first["type"]}

@@ -11,6 +11,7 @@ from pydantic import (
     model_validator,
 )
 
+from tokenport.config.reply_formats import ReasoningParser, ToolParser
 from tokenport.config.value_types import (
     Host,
     ImportPath,
@@ -114,6 +115,12 @@ class ReplicaConfig(Fields):
     """With `dns`, each address of the URL's host becomes a replica."""
 
 
+class ModelDefaults(SamplingFields):
+    """What a model's requests get for the fields that they leave out."""
+
+    stream_tool_calls: bool = False
+
+
 class ModelConfig(Fields):
     """A served model: its files, its request defaults and its replicas."""
 
@@ -124,15 +131,19 @@ class ModelConfig(Fields):
     chat_template: Text | None = None
     """A Jinja file, the template itself, or the name of a built-in template."""
     revision: Text | None = None
-    defaults: SamplingFields = Field(default_factory=SamplingFields)
+    defaults: ModelDefaults = Field(default_factory=ModelDefaults)
     use_generation_config: bool = False
     """Whether the model's own sampling defaults apply where `defaults` has none."""
     context_length: PositiveInt | None = None
     eos_token_ids: TokenIds | None = None
     allow_control_tokens: bool = False
     """Whether control tokens typed in chat messages act as control tokens."""
-    tool_parser: Literal["hermes", "llama3_json", "mistral", "none"] | None = None
-    reasoning_parser: Literal["deepseek_r1", "qwen3", "mistral", "none"] | None = None
+    allow_dropped_messages: bool = False
+    """Whether a chat is served although its template leaves some of its messages out."""
+    tool_parser: ToolParser | None = None
+    """The name or the description of the format of tool calls. Default: the template's."""
+    reasoning_parser: ReasoningParser | None = None
+    """The name or the description of the format of reasoning. Default: the template's."""
     processor_options: dict[str, Any] = Field(default={})
     """Options for the model's image processor."""
     loras: dict[LoraName, Text] = Field(default={})

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from tokenport.generation.plan import Plan
 from tokenport.text.parsers.reply_parser import ReplyParser
-from tokenport.text.parsers.tool_parser import ParsedToolCall
+from tokenport.text.parsers.tool_parser import ToolCallDelta
 from tokenport.text.stop_strings import StopStringFilter
 from tokenport.text.tokenizer.base import Tokenizer
 from tokenport.text.tokenizer.detokenizer import IncrementalDetokenizer
@@ -21,7 +21,7 @@ class Delta(Struct):
     index: int
     text: str = ""
     reasoning: str = ""
-    calls: list[ParsedToolCall] = []
+    calls: list[ToolCallDelta] = []
     reasoning_count: int = 0
     count: int = 0
     """The number of sampled tokens. `ids` has as many, unless the engine gave only text."""
@@ -40,10 +40,18 @@ class Delta(Struct):
     score: float | None = None
     """The score of a beam search's result."""
 
+    def add_calls(self, calls: list[ToolCallDelta]) -> None:
+        """Append calls, or their parts. A chunk may name each call only once."""
+        for call in calls:
+            if self.calls and self.calls[-1].index == call.index:
+                self.calls[-1].arguments += call.arguments
+            else:
+                self.calls.append(call)
+
     def extend(self, later: "Delta") -> None:
         self.text += later.text
         self.reasoning += later.reasoning
-        self.calls += later.calls
+        self.add_calls(later.calls)
         self.reasoning_count += later.reasoning_count
         self.count += later.count
         self.ids += later.ids
@@ -108,7 +116,7 @@ class OutputProcessor:
             self._apply_stop_strings(self._detokenizer.flush(), delta)
             rest = self._stop_strings.flush()
         self._parse(rest, delta, last=True)
-        if delta.finish_reason == "stop" and self._parser and self._parser.call_count:
+        if delta.finish_reason == "stop" and self._parser and self._parser.ends_in_calls:
             delta.finish_reason = "tool_calls"
 
     def _process_plain_ids(self, ids: tuple[int, ...], delta: Delta) -> bool:
@@ -146,9 +154,11 @@ class OutputProcessor:
     def _parse(self, text: str, delta: Delta, last: bool = False) -> None:
         if parser := self._parser:
             counted = parser.reasoning_tokens
-            reasoning, text, calls = parser.feed(text, self._count, last)
+            cut = last and (delta.finish_reason != "stop" or isinstance(delta.stop_reason, str))
+            reasoning, text, calls = parser.feed(text, self._count, last, cut)
             delta.reasoning += reasoning
-            delta.calls += calls
+            if calls:
+                delta.add_calls(calls)
             delta.reasoning_count += parser.reasoning_tokens - counted
             if parser.exhausted:
                 delta.finish_reason = "stop"
@@ -179,4 +189,4 @@ def _hidden_ids(plan: Plan, vocabulary: Vocabulary) -> frozenset[int]:
     if not plan.fields.skip_special_tokens:
         return frozenset()
     reply = plan.output.reply
-    return vocabulary.controls_except(reply.markers) if reply else vocabulary.control_ids
+    return vocabulary.controls_outside(reply.spellings) if reply else vocabulary.control_ids

@@ -92,8 +92,8 @@ def prepare(
 
 def _job_template(model: Model, resolved: ResolvedFields, output: OutputOptions) -> Job:
     fields, eos_ids, sampling = resolved.fields, resolved.eos_ids, resolved.sampling
-    markers = output.reply.markers if output.reply else ()
-    reads_controls = any(each in model.vocabulary.control_named for each in markers)
+    hidden = model.vocabulary.controls_outside(output.reply.spellings if output.reply else ())
+    reads_controls = len(hidden) < len(model.vocabulary.control_ids)
     logprobs = 0 if fields.keeps_the_best and output.logprobs is None else output.logprobs
     mode: LogprobsMode = "raw"
     if logprobs is not None:

@@ -43,7 +43,8 @@ export async function* stream(request, options) {
     if (done) throw broken;
     const events = (unread + value).split("\n\n");
     unread = events.pop();
-    for (const data of events.map((event) => event.slice("data: ".length))) {
+    for (const event of events.filter((each) => each.startsWith("data: "))) {
+      const data = event.slice("data: ".length);
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
       if (chunk.error) throw new Error(chunk.error.message);

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from pydantic import ValidationError
 
-from tokenport.config.schema import ModelConfig
+from tokenport.config.schema import ModelConfig, ModelDefaults
 from tokenport.params.sampling_fields import SamplingFields
 from tokenport.params.validation import first_problem
 from tokenport.routing.replicas.replica import Replica
@@ -20,7 +20,7 @@ def check_replica(replica: Replica, text: ModelText, context_length: int | None)
         raise LoadError(f"replica '{replica.name}': {mismatch}")
 
 
-def resolve_defaults(config: ModelConfig, text: ModelText) -> SamplingFields:
+def resolve_defaults(config: ModelConfig, text: ModelText) -> ModelDefaults:
     """Return the config's sampling defaults, over the model's generation config if asked."""
     defaults = config.defaults
     if config.use_generation_config:

@@ -1,6 +1,7 @@
 """A configured model with its replicas, from loading to closing."""
 
 import asyncio
+import logging
 
 from tokenport.config.schema import Limits, ModelConfig, ReplicaConfig
 from tokenport.control.configured_loras import ConfiguredLoras
@@ -21,6 +22,8 @@ from tokenport.text.tokenizer.codec import TextCodec
 from tokenport_adapters.errors import LoadError
 from tokenport_adapters.protocol import EngineInfo
 from tokenport_adapters.updates import Files
+
+log = logging.getLogger(__name__)
 
 
 class Deployment:
@@ -84,6 +87,9 @@ class Deployment:
         self.model = Model(
             self.name, config, self._limits, text, self._images, defaults, self._engine_infos
         )
+        if text.chat.source and config.task == "generate":
+            names = (each or "none" for each in (text.tool_parser, text.reasoning_parser))
+            log.info("%s: tool_parser is %s, reasoning_parser is %s", self.name, *names)
 
     def activate(self) -> None:
         """Put this deployment's replicas and limits in force, in place of the previous one's."""

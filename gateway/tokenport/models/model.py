@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from tokenport.config.schema import Limits, ModelConfig
+from tokenport.config.schema import Limits, ModelConfig, ModelDefaults
 from tokenport.errors import ApiError
 from tokenport.media.placeholders import PlaceholderExpander
-from tokenport.params.sampling_fields import SamplingFields
 from tokenport.text.load import ModelText
 from tokenport.text.tokenizer.base import Tokenizer
 from tokenport.text.tokenizer.vocabulary import Vocabulary
@@ -22,7 +21,7 @@ class Model:
     limits: Limits
     text: ModelText
     images: PlaceholderExpander
-    defaults: SamplingFields
+    defaults: ModelDefaults
     engine_infos: Callable[[], list[EngineInfo]]
     """A function that returns what the engines report now, which changes as servers attach."""
 

@@ -110,7 +110,8 @@ class SamplingFields(TransformersFields):
             taken -= {"temperature", "do_sample"}
         if not taken:
             return self
-        return self.model_copy(update={name: getattr(defaults, name) for name in taken})
+        own = taken & vars(self).keys()
+        return self.model_copy(update={name: getattr(defaults, name) for name in own})
 
 
 class SchedulingFields(Fields):

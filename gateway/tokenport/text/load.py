@@ -11,12 +11,12 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from tokenport.config.schema import ModelConfig, is_inline_template
-from tokenport.text.chat.assistant_mask import end_of_turn_id
+from tokenport.formats.descriptions import ReasoningFormat, ToolFormat
+from tokenport.text.chat.end_of_turn import end_of_turn_id, written_control_ids
 from tokenport.text.chat.renderer import ChatRenderer
 from tokenport.text.embedding_settings import EmbeddingSettings, load_embedding_settings
 from tokenport.text.model_files import read_json, read_text
 from tokenport.text.parsers.detect import reasoning_format, tool_format
-from tokenport.text.parsers.formats import ReasoningFormat, ToolFormat
 from tokenport.text.tokenizer.base import Tokenizer
 from tokenport.text.tokenizer.gguf_tokenizer import GgufTokenizer
 from tokenport.text.tokenizer.json_tokenizer import JsonTokenizer
@@ -59,6 +59,8 @@ class ModelText:
     """The token ids that end generation by default."""
     end_of_turn_ids: frozenset[int]
     """The token ids that can close an assistant turn: every EOS id, and the template's own."""
+    next_turn_ids: frozenset[int]
+    """Those of them that are the first token of the next turn."""
     generation_config: dict[str, Any]
     """The sampling defaults that the model's files state."""
     architecture: dict[str, Any]
@@ -66,6 +68,14 @@ class ModelText:
     tool_format: ToolFormat | None
     reasoning_format: ReasoningFormat | None
     embedding: EmbeddingSettings | None
+
+    @property
+    def tool_parser(self) -> str | None:
+        return self.tool_format.name if self.tool_format else None
+
+    @property
+    def reasoning_parser(self) -> str | None:
+        return self.reasoning_format.name if self.reasoning_format else None
 
     @property
     def has_vision(self) -> bool:
@@ -130,7 +140,7 @@ def _from_folder(config: ModelConfig, folder: Path, tokenizer_folder: Path) -> M
     ]
     chat = _chat_renderer(config, tokenizer, _read_chat_templates(folder, settings))
     defaults = {key: generation[key] for key in _GENERATION_KEYS if key in generation}
-    return _assemble(config, tokenizer, chat, eos_ids, defaults, stated)
+    return _assemble(config, tokenizer, chat, eos_ids, defaults, stated, settings)
 
 
 def _weights_folder(config: ModelConfig, tokenizer_folder: Path) -> Path:
@@ -151,15 +161,13 @@ def _from_gguf(config: ModelConfig, path: Path) -> ModelText:
     keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
     templates = {name: tokenizer.metadata.get(key) for name, key in keys.items()}
     chat = _chat_renderer(config, tokenizer, templates)
-    # GGUF has no generation config, where a chat model would list its end-of-turn token.
     eos_ids = [tokenizer.vocabulary.named_ids.get(name) for name in ("eos", "eot", "eom")]
-    eos_ids.append(end_of_turn_id(chat, tokenizer.vocabulary))
     defaults = {
         _GGUF_SAMPLING.get(name, name): json.loads(value)
         for key, value in tokenizer.metadata.items()
         if (name := key.removeprefix("general.sampling.")) != key
     }
-    return _assemble(config, tokenizer, chat, eos_ids, defaults, {})
+    return _assemble(config, tokenizer, chat, eos_ids, defaults, {}, {})
 
 
 def _assemble(
@@ -169,20 +177,31 @@ def _assemble(
     own_eos_ids: list[int | None],
     defaults: dict[str, Any],
     architecture: dict[str, Any],
+    tokenizer_settings: dict[str, Any],
 ) -> ModelText:
+    declared, vocabulary = tokenizer_settings.get("response_template"), tokenizer.vocabulary
+    tools = tool_format(config.tool_parser, chat, declared)
+    reasoning = reasoning_format(config.reasoning_parser, chat, declared)
+    chat.use_tool_format(tools)
+    end_of_turn = end_of_turn_id(chat, vocabulary, reasoning)
+    if isinstance(tokenizer, GgufTokenizer):
+        # GGUF has no generation config, where a chat model would list its end-of-turn token.
+        own_eos_ids = [*own_eos_ids, end_of_turn]
+    next_turn = written_control_ids(tools.next_turn_tokens if tools else (), chat, vocabulary)
     own = {token for token in own_eos_ids if token is not None and token >= 0}
+    own |= next_turn | written_control_ids(tools.end_tokens if tools else (), chat, vocabulary)
     eos_ids = own if config.eos_token_ids is None else set(config.eos_token_ids)
-    end_of_turn = end_of_turn_id(chat, tokenizer.vocabulary)
     ends = own | eos_ids | (set() if end_of_turn is None else {end_of_turn})
     return ModelText(
         tokenizer,
         chat,
         tuple(sorted(eos_ids)),
         frozenset(ends),
+        frozenset(next_turn),
         defaults,
         architecture,
-        tool_format(config.tool_parser, chat),
-        reasoning_format(config.reasoning_parser, chat),
+        tools,
+        reasoning,
         load_embedding_settings(config) if config.task == "embed" else None,
     )
 

@@ -2,14 +2,19 @@
 
 import json
 import subprocess
+from itertools import compress, product
 
 import jsonschema
 
 from tests.support.chat import TOOLS
 from tests.support.engines.servers import vllm_python
-from tokenport.text.grammar.chat_reply import after_reasoning, tool_calls
+from tests.support.replies import NOT_JSON, Parsed, call_of, named
+from tests.support.schemas import ARGUMENT_SCHEMAS, ARGUMENT_VALUES, holding
+from tokenport.formats.call_writer import write_calls
+from tokenport.formats.reasoning_formats import REASONING_FORMATS
+from tokenport.formats.tool_formats import TOOL_FORMATS
+from tokenport.text.grammar.chat_reply import chat_reply
 from tokenport.text.grammar.lark import LarkWriter
-from tokenport.text.parsers.formats import REASONING_FORMATS, TOOL_FORMATS
 from tokenport.text.parsers.reply_parser import ReplyFormat
 from tokenport.text.tokenizer.vocabulary import Vocabulary
 from tokenport_adapters.protocol import Job
@@ -22,12 +27,6 @@ cases = [(xgrammar.Grammar.from_lark(lark), texts) for lark, texts in json.load(
 print(json.dumps([[accepts(grammar, text) for text in texts] for grammar, texts in cases]))
 """
 NO_CONTROLS = Vocabulary([b"a"], [], {})
-CALLS = [
-    '<tool_call>\n{"name": "weather", "arguments": {"city": "Rome"}}\n</tool_call>',
-    '{"name": "weather", "parameters": {"city": "Rome"}}',
-    '[TOOL_CALLS]weather[ARGS]{"city": "Rome"}',
-    '[TOOL_CALLS][{"name": "weather", "arguments": {"city": "Rome"}}]',
-]
 NUMBER, TEXT = {"type": "integer"}, {"type": "string"}
 OBJECT = {"type": "object", "properties": {"a": NUMBER}}
 SCHEMAS = [
@@ -69,20 +68,43 @@ def accepted(cases):
     return json.loads(subprocess.check_output(command, input=json.dumps(cases), text=True))
 
 
+def grammar_of(reply, or_text=False):
+    writer = LarkWriter(NO_CONTROLS)
+    return writer.finish(chat_reply(writer, reply, reply.functions, or_text=or_text), "tools")
+
+
 def test_each_format_of_tool_call_is_enforced_after_thinking_and_beside_free_text():
     cases, expected = [], []
-    for form, call in zip(TOOL_FORMATS, CALLS, strict=True):
-        for or_text in (False, True):
-            writer = LarkWriter(NO_CONTROLS)
-            shape = ReplyFormat(REASONING_FORMATS[0], "thinking", form)
-            calls = tool_calls(
-                writer, shape, {"weather": TOOLS[0]["function"]["parameters"]}, or_text
-            )
-            lark = writer.finish(after_reasoning(writer, shape, calls), "tools").lark
-            answers = [call, call.replace("Rome", "Oslo"), "It is <hot> [T]."]
-            cases.append((lark, [f"Hm <a> </th.</think>\n\n{each}" for each in answers]))
-            expected.append([True, False, or_text])
+    functions = {tool["function"]["name"]: tool["function"]["parameters"] for tool in TOOLS}
+    for form, or_text in product(TOOL_FORMATS, (False, True)):
+        thinking = named("openai_gptoss" if form.name == "openai" else "qwen3", REASONING_FORMATS)
+        thought = f"Hm <a> </th.{thinking.closings[0]}{thinking.message_start}"
+        calls = [call_of("weather", {"city": "Rome"}), call_of("time", {})][: 1 + form.parallel]
+        call, text = (
+            write_calls(form, calls),
+            "".join(thinking.answer_openings[:1]) + "It is <hot>.",
+        )
+        lark = grammar_of(ReplyFormat(thinking, "thinking", form, functions), or_text).lark
+        cases.append(
+            (lark, [thought + each for each in (call, call.replace("Rome", "Oslo"), text)])
+        )
+        expected.append([True, False, or_text])
     assert accepted(cases) == expected
+
+
+def test_a_value_that_is_not_written_as_json_is_held_to_its_schema():
+    replies, cases = [], []
+    for name, schema in product(NOT_JSON, map(holding, ARGUMENT_SCHEMAS)):
+        reply = ReplyFormat(tools=named(name), functions={"f": schema}, is_constrained=True)
+        if limit(Job([], 0), grammar := grammar_of(reply)) is None:
+            calls = ([call_of("f", {"x": value})] for value in ARGUMENT_VALUES)
+            replies.append(reply)
+            cases.append((grammar.lark, [write_calls(reply.tools, each) for each in calls]))
+    assert len(cases) >= len(NOT_JSON) * (len(ARGUMENT_SCHEMAS) - 2)
+    for reply, (_, texts), verdicts in zip(replies, cases, accepted(cases), strict=True):
+        assert any(verdicts), reply
+        for text in compress(texts, verdicts):
+            jsonschema.validate(Parsed(reply, [text]).calls[0][1], reply.functions["f"])
 
 
 def test_a_schema_is_sent_to_vllm_only_if_all_that_it_then_allows_is_valid():

@@ -6,7 +6,7 @@ from tokenport.api.common.tools import NamedChoice, ToolFields
 from tokenport.errors import ApiError, over_limit
 from tokenport.models.model import Model
 from tokenport.text.budget import charge_budget
-from tokenport.text.grammar.chat_reply import after_reasoning, tool_calls
+from tokenport.text.grammar.chat_reply import chat_reply
 from tokenport.text.grammar.checker import GrammarChecker
 from tokenport.text.grammar.lark import LarkWriter
 from tokenport.text.parsers.reasoning_parser import Phase, phase_after
@@ -15,22 +15,25 @@ from tokenport_adapters.protocol import Grammar
 
 
 def reply_format(
-    model: Model, request: ToolFields, prompt: str, continued: str | None
+    model: Model, request: ToolFields, prompt: str, continued: str | None, streams_calls: bool
 ) -> ReplyFormat | None:
     """Return the reply's possible parts, or None for plain text. It may go on with `continued`."""
     reasoning = model.text.reasoning_format
     phase: Phase = phase_after(prompt, continued, reasoning) if reasoning else "answering"
-    if not (names := frozenset(each.name for each in request.callable)):
+    if not (functions := {each.name: each.schema_ for each in request.callable}):
         return ReplyFormat(reasoning, phase) if reasoning else None
     if model.text.tool_format is None:
         raise ApiError(
-            f"Model '{model.name}' writes tool calls in no known format. If it is in fact hermes, "
-            "llama3_json or mistral, set its tool_parser; else send tool_choice: none.",
+            f"Model '{model.name}' writes tool calls in no known format. Name or describe one as "
+            "its tool_parser in the server's config, or send tool_choice: none.",
             "tools",
             code="unsupported_parameter",
         )
     parallel = request.parallel_tool_calls and not isinstance(request.tool_choice, NamedChoice)
-    return ReplyFormat(reasoning, phase, model.text.tool_format, names, parallel)
+    is_constrained = request.must_call or any(each.strict for each in request.callable)
+    return ReplyFormat(
+        reasoning, phase, model.text.tool_format, functions, parallel, streams_calls, is_constrained
+    )
 
 
 async def convert_gbnf(model: Model, request: StructureFields, checker: GrammarChecker) -> None:
@@ -50,18 +53,16 @@ def output_grammar(
     writer, structure = LarkWriter(model.vocabulary), request.structure
     if structure:
         _check_size(model, count_characters(structure[1].source), field)
-    if isinstance(request, ToolFields) and reply and reply.tools:
+    tools = request if isinstance(request, ToolFields) else ToolFields()
+    start = structure[1].write(writer) if structure and not tools.must_call else None
+    if reply:
         schemas = {
-            each.name: each.schema_ if each.strict or request.must_call else ANY_OBJECT
-            for each in request.callable
+            each.name: each.schema_ if each.strict or tools.must_call else ANY_OBJECT
+            for each in tools.callable
         }
-        start = tool_calls(writer, reply, schemas, or_text=not (request.must_call or structure))
-        if structure and not request.must_call:
-            start += f" | {structure[1].write(writer)}"
-    else:
-        assert structure
-        start = structure[1].write(writer)
-    grammar = writer.finish(after_reasoning(writer, reply, start) if reply else start, field)
+        start = chat_reply(writer, reply, schemas, start, or_text=not (tools.must_call or start))
+    assert start
+    grammar = writer.finish(start, field)
     _check_size(model, len(grammar.lark), field)
     return grammar
 

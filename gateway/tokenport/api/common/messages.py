@@ -62,7 +62,9 @@ class ToolCall(Fields):
     def for_template(self, short_ids: bool) -> dict[str, Any]:
         """Return the call with its arguments as an object, as templates expect, not as text."""
         arguments = self.function.arguments
-        if isinstance(arguments, str):
+        if isinstance(arguments, str) and arguments.strip() in ("", "null"):
+            arguments = {}
+        elif isinstance(arguments, str):
             with suppress(ApiError):
                 arguments = parse_object(arguments.encode())
         call = {"type": self.type, "function": {"name": self.function.name, "arguments": arguments}}

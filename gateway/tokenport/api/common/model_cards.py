@@ -41,6 +41,10 @@ class ModelCard(Struct, kw_only=True):
     weight_version: str
     context_length: int | None
     defaults: dict[str, Any]
+    tool_parser: str | None
+    """The format in which tool calls are read, if any."""
+    reasoning_parser: str | None
+    """The format in which reasoning is read, if any."""
     replicas: list[ReplicaCard]
 
 
@@ -60,6 +64,7 @@ def model_list(registry: ModelRegistry, allowed: Container[str] | None = None) -
 def model_card(target: Target) -> ModelCard:
     deployment, pool = target.deployment, target.deployment.pool
     defaults = (deployment.model or deployment.config).defaults
+    text = deployment.model.text if deployment.model else None
     return ModelCard(
         id=target.name,
         created=_STARTED,
@@ -68,6 +73,8 @@ def model_card(target: Target) -> ModelCard:
         weight_version=pool.weight_version,
         context_length=target.model.context_length if deployment.has_been_up else None,
         defaults=defaults.model_dump(exclude_unset=True),
+        tool_parser=text.tool_parser if text else None,
+        reasoning_parser=text.reasoning_parser if text else None,
         replicas=[replica_card(each, deployment) for each in pool.labelled(target.label)],
     )
 

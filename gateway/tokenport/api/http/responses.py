@@ -11,6 +11,7 @@ from starlette.types import Send
 
 from tokenport.api.http.context import RequestContext
 from tokenport.api.http.json_writer import PLACEHOLDER, JsonWriter
+from tokenport.api.http.keep_alive import KeepAlive
 from tokenport.api.http.request_log import CLIENT_LEFT
 from tokenport.errors import ApiError
 
@@ -112,14 +113,23 @@ class ResponseWriter:
         async with aclosing(stream.batches) as batches:
             await self._start(200, dict(_STREAM_HEADERS))
             self._is_stream = True
-            async for batch in batches:
-                body = b"".join([_EVENT % outline(event) for event in stream.render(batch)])
-                if PLACEHOLDER in body:
-                    await self._send_parts(await self._json.fill(body))
-                elif body:
-                    await self._send({"type": _BODY, "body": body, "more_body": True})
+            async with KeepAlive(self._send_comment) as keep_alive:
+                async for batch in batches:
+                    body = b"".join([_EVENT % outline(event) for event in stream.render(batch)])
+                    if not body:
+                        continue
+                    if comment := keep_alive.pause():
+                        await comment
+                    if PLACEHOLDER in body:
+                        await self._send_parts(await self._json.fill(body))
+                    else:
+                        await self._send({"type": _BODY, "body": body, "more_body": True})
+                    keep_alive.resume()
         final = [*map(outline, stream.final_events()), b"[DONE]"]
         await self._end(b"".join([_EVENT % event for event in final]), 200)
+
+    async def _send_comment(self) -> None:
+        await self._send({"type": _BODY, "body": b": keep-alive\n\n", "more_body": True})
 
     async def _send_parts(self, parts: deque[bytes]) -> None:
         while parts:

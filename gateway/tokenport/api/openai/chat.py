@@ -1,8 +1,7 @@
 """POST /v1/chat/completions"""
 
-from collections import Counter
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter
@@ -29,7 +28,7 @@ from tokenport.generation.prepare import prepare
 from tokenport.media.images import InputImage
 from tokenport.models.model import Model
 from tokenport.models.target import Target
-from tokenport.text.parsers.tool_parser import ParsedToolCall
+from tokenport.text.parsers.tool_parser import ToolCallDelta
 
 router = APIRouter(route_class=GatewayRoute, tags=["OpenAI"])
 
@@ -75,7 +74,11 @@ def _plan(target: Target, request: ChatRequest, images: list[InputImage]) -> Pla
     prompt = expand_images(model, prompt, images)
     output = request.output_options(request.top_logprobs if request.logprobs else None)
     continued = chat.messages[-1]["content"] if request.continue_final_message else None
-    reply = reply_format(model, request, tokens.last_text, continued)
+    asked = request.stream_tool_calls
+    streams_calls = request.stream and (
+        model.defaults.stream_tool_calls if asked is None else asked
+    )
+    reply = reply_format(model, request, tokens.last_text, continued, streams_calls)
     is_thinking = reply and reply.phase == "thinking"
     if (field := request.constrained_by) and continued and not is_thinking:
         message = f"{field} holds for a whole message, so it cannot go on with one that has begun."
@@ -106,10 +109,10 @@ class ChatResponder(Responder[replies.ChatCompletion]):
         choice = replies.ChatChoice(**self.shared_fields(delta))
         message = replies.ChatMessage(delta.text)
         if delta.reasoning:
-            message.reasoning_content = delta.reasoning
+            message.reasoning = message.reasoning_content = delta.reasoning
         if delta.calls:
             message.content = delta.text or None
-            message.tool_calls = [self._tool_call(delta.index, call) for call in delta.calls]
+            message.tool_calls = list(map(self._tool_call, delta.calls))
         message.token_ids = choice.token_ids
         if self.request.stream:
             choice.delta = message
@@ -120,17 +123,14 @@ class ChatResponder(Responder[replies.ChatCompletion]):
             choice.logprobs = replies.ChatLogprobs(tokens)
         return choice
 
-    def _tool_call(self, choice: int, call: ParsedToolCall) -> replies.ToolCallReply:
-        function = replies.CalledFunction(call.name, call.arguments)
-        written = replies.ToolCallReply(new_call_id(self.model), function)
+    def _tool_call(self, call: ToolCallDelta) -> replies.ToolCallReply:
+        written = replies.ToolCallReply(function=replies.CalledFunction(arguments=call.arguments))
+        if call.name:
+            written.id, written.type = new_call_id(self.model), "function"
+            written.function.name = call.name
         if self.request.stream:
-            written.index = self._calls_sent[choice]
-            self._calls_sent[choice] += 1
+            written.index = call.index
         return written
-
-    @cached_property
-    def _calls_sent(self) -> Counter[int]:
-        return Counter()
 
     def opening(self, delta: Delta) -> Iterator[replies.ChatCompletion]:
         # A chunk of its own: OpenAI's SDK counts the logprobs of a choice's first chunk twice.

@@ -81,15 +81,17 @@ class ChatLogprobs(Struct):
     refusal: None = None
 
 
-class CalledFunction(Struct):
-    name: str
+class CalledFunction(Struct, kw_only=True):
+    name: str | UnsetType = UNSET
     arguments: str
 
 
-class ToolCallReply(Struct):
-    id: str
+class ToolCallReply(Struct, kw_only=True):
+    """A call. If its arguments are streamed, only its first part has `id`, `type` and a name."""
+
+    id: str | UnsetType = UNSET
     function: CalledFunction
-    type: Literal["function"] = "function"
+    type: Literal["function"] | UnsetType = UNSET
     index: int | UnsetType = UNSET
 
 
@@ -97,7 +99,9 @@ class ChatMessage(Struct):
     content: str | None
     role: Literal["assistant"] | UnsetType = UNSET
     refusal: UnsetType | None = UNSET
+    reasoning: str | UnsetType = UNSET
     reasoning_content: str | UnsetType = UNSET
+    """The same as `reasoning`."""
     tool_calls: list[ToolCallReply] | UnsetType = UNSET
     token_ids: list[int] | UnsetType = UNSET
 

@@ -100,6 +100,8 @@ class ChatRequest(GenerationRequest, TemplateFields, ToolFields):
     logprobs: bool = False
     top_logprobs: Count = 0
     add_special_tokens: bool = False
+    stream_tool_calls: bool | None = None
+    """Streams a call's arguments as they are written. Default: the model's, else false."""
     functions: Unavailable = None
     function_call: Unavailable = None
     modalities: Unavailable = None

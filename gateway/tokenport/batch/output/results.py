@@ -8,7 +8,8 @@ from tokenport.batch.input.request_builder import RowRequest
 
 INVALID_ROW = "invalid_row"
 """The error code of a row from which no request could be built."""
-_FRAMING = ("index", "object", "role")
+# `reasoning` repeats `reasoning_content`.
+_FRAMING = ("index", "object", "role", "reasoning")
 _ABOUT_THE_PROMPT = ("prompt_token_ids", "prompt_text", "prompt_logprobs")
 
 Output = dict[str, Any]

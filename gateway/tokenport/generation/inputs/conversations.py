@@ -42,6 +42,7 @@ class ConversationEncoder:
 
     def tokens(self, ending: Ending, masked: bool = False) -> ConversationTokens:
         conversation, chat = self._conversation, self._model.text.chat
+        self._check_nothing_is_dropped(ending == "prompt")
         self._encode_sampled_turns(masked)
         if ending == "open" and len(conversation.messages) - 1 in conversation.sampled:
             return self._continue_last_turn()
@@ -56,6 +57,7 @@ class ConversationEncoder:
 
     def continued(self, reply: str) -> ConversationTokens:
         """Return the prompt for a reply, tokenised together with that reply's text."""
+        self._check_nothing_is_dropped(prompted=True)
         self._encode_sampled_turns(masked=False)
         text = self._model.text.chat.render(self._after_previous(self._conversation), True, reply)
         segment, encoding = self._encode(text, spans=True)
@@ -63,6 +65,12 @@ class ConversationEncoder:
         split = encoding.first_token_past(boundary) if boundary else 0
         mask = [0] * (len(self._ids) + split) + [1] * (len(encoding.ids) - split)
         return ConversationTokens(self._ids + encoding.ids, mask, segment.string)
+
+    def _check_nothing_is_dropped(self, prompted: bool) -> None:
+        if not self._model.config.allow_dropped_messages:
+            self._model.text.chat.check_nothing_is_dropped(
+                self._conversation, prompted, self._param
+            )
 
     def _encode_sampled_turns(self, masked: bool) -> None:
         """Encode up to the end of the last turn that came with its ids."""
@@ -115,16 +123,22 @@ class ConversationEncoder:
     def _encode(self, text: Text, spans: bool) -> tuple[Text, Encoding]:
         """Encode the text after the previous turn, less an end token that the turn has."""
         model, model_text = self._model, self._model.text
-        segment = self._previous.what_follows(text) if self._previous else text
+        previous = self._previous
+        segment = previous.what_follows(text, self._turn_has_ended()) if previous else text
         check_size(model, segment.string, self._param, self._must_fit)
         self._characters += len(segment.string)
         if self._characters > (limit := model.limits.max_text_chars):
             what = f"{self._param} has {self._characters} characters or more"
             raise over_limit(what, "max_text_chars", limit, self._param)
-        if not self._previous:
+        if not previous:
             return segment, model_text.tokenizer.encode(segment, spans)
         encoding = model_text.tokenizer.encode_following(segment, spans)
-        piece, ends = model_text.tokenizer.vocabulary.piece, model_text.end_of_turn_ids
+        piece, last = (
+            model_text.tokenizer.vocabulary.piece,
+            self._conversation.sampled[previous.index],
+        )
+        # A token that opens the next turn is needed, unless it is the one that the model wrote.
+        ends = model_text.end_of_turn_ids - model_text.next_turn_ids.difference(last[-1:])
         first = next((at for at, token in enumerate(encoding.ids) if piece(token).strip()), None)
         if self._turn_has_ended() and first is not None and encoding.ids[first] in ends:
             encoding = Encoding(encoding.ids[first + 1 :], encoding.spans[first + 1 :])

@@ -6,7 +6,6 @@ from tokenport.errors import ApiError
 from tokenport.text.chat.renderer import ChatInput, ChatRenderer
 from tokenport.text.tokenizer.base import Encoding
 from tokenport.text.tokenizer.control_tokens import new_mark
-from tokenport.text.tokenizer.vocabulary import Vocabulary
 
 
 class AssistantTurns:
@@ -94,17 +93,3 @@ class AssistantTurns:
             "messages",
             code="chat_template_error",
         )
-
-
-def end_of_turn_id(renderer: ChatRenderer, vocabulary: Vocabulary) -> int | None:
-    """Return the control token that the chat template writes after an assistant turn, if any."""
-    reply = new_mark()
-    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": reply}]
-    try:
-        text = renderer.render(ChatInput(messages), False).string
-    except ApiError:
-        return None
-    after = text.partition(reply)[2].lstrip()
-    controls = vocabulary.control_ids
-    found = [token for token in controls if after.startswith(vocabulary.token_string(token))]
-    return max(found, key=lambda token: len(vocabulary.piece(token)), default=None)

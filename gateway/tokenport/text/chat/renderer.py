@@ -7,10 +7,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tokenport.errors import ApiError, shorten
+from tokenport.formats.descriptions import ToolFormat
+from tokenport.text.chat.history import HistoryAdapter
+from tokenport.text.chat.skeleton import Skeleton, shape_of
 from tokenport.text.chat.template import ChatTemplate, Message
 from tokenport.text.tokenizer.base import Text
 from tokenport.text.tokenizer.control_tokens import ControlTokenEscaper, new_mark
 from tokenport.text.tokenizer.vocabulary import Vocabulary
+
+_REMEMBERED_SHAPES = 4096
 
 
 class ChatInput(Struct, frozen=True):
@@ -56,6 +61,12 @@ class ChatRenderer:
         self._templates = {name: ChatTemplate(source, names) for name, source in templates.items()}
         self.source = "\n".join(templates.values())
         self._controls = None if allow_control_tokens else ControlTokenEscaper(vocabulary)
+        self._whole_shapes: set[int] = set()
+        self.use_tool_format(None)
+
+    def use_tool_format(self, form: ToolFormat | None) -> None:
+        """Adapt histories to the format, which is found by rendering and so is known only later."""
+        self._adapters = {each: HistoryAdapter(each, form) for each in self._templates.values()}
 
     def reads(self, variable: str) -> bool:
         """Return whether any of the model's chat templates uses the variable."""
@@ -66,6 +77,35 @@ class ChatRenderer:
         escaped = self.escaped(conversation)
         marked = self._render(escaped, add_generation_prompt) + self._escape(then, escaped.mark)
         return self._unescape(marked, escaped.mark)
+
+    def render_trial(self, conversation: ChatInput, add_generation_prompt: bool) -> str:
+        """Apply the chat template to the gateway's own messages, whatever it may drop of them."""
+        return self._apply(self._template_for(conversation), conversation, add_generation_prompt)
+
+    def check_nothing_is_dropped(
+        self, conversation: ChatInput, add_generation_prompt: bool, param: str
+    ) -> None:
+        """Raise `ApiError` if the chat template would leave out a message's text or a call."""
+        switches = bool(conversation.tools), add_generation_prompt, repr(conversation.variables)
+        shape = hash((shape_of(conversation.messages), *conversation.sampled, *switches))
+        if shape in self._whole_shapes:
+            return
+        skeleton = Skeleton(conversation.messages)
+        text = self._render(
+            replace(conversation, messages=skeleton.messages), add_generation_prompt
+        )
+        if part := next(skeleton.missing_from(text, conversation.sampled), None):
+            role = conversation.messages[part.message]["role"]
+            raise ApiError(
+                f"This model's chat template would drop {param}[{part.message}].{part.name}: it "
+                f"writes none for a message of the role {role} in that place. Move or remove it, "
+                "or set the model's chat_template in the server's config to one that writes it.",
+                param,
+                code="chat_template_error",
+            )
+        if len(self._whole_shapes) >= _REMEMBERED_SHAPES:
+            self._whole_shapes.clear()
+        self._whole_shapes.add(shape)
 
     def escaped(self, conversation: ChatInput) -> ChatInput:
         """Return the conversation with its control tokens escaped.
@@ -94,9 +134,18 @@ class ChatRenderer:
         return self._unescape(before if after.startswith(" ") else before.rstrip(), mark)
 
     def _render(self, escaped: ChatInput, add_generation_prompt: bool) -> str:
-        variables = {**escaped.variables, "tools": escaped.tools}
         template = self._template_for(escaped)
-        return template.render(escaped.messages, add_generation_prompt, variables)
+        adapter = self._adapters[template]
+        if escaped.tools and not adapter.writes_tools:
+            raise _ignored("tools", "tools")
+        if not adapter.writes_calls and any("tool_calls" in each for each in escaped.messages):
+            raise _ignored("tool_calls", "messages")
+        return self._apply(template, escaped, add_generation_prompt)
+
+    def _apply(self, template: ChatTemplate, chat: ChatInput, add_generation_prompt: bool) -> str:
+        messages = self._adapters[template].adapt(chat.messages, chat.tools, chat.sampled)
+        variables = {**chat.variables, "tools": chat.tools}
+        return template.render(messages, add_generation_prompt, variables)
 
     def _escape(self, value: Any, mark: str) -> Any:
         return self._controls.escape(value, mark) if self._controls else value
@@ -105,7 +154,6 @@ class ChatRenderer:
         return self._controls.unescape(marked, mark) if self._controls else Text(marked)
 
     def _template_for(self, conversation: ChatInput) -> ChatTemplate:
-        """Choose the chat template, and refuse a conversation that it would drop parts of."""
         for_tools = self._templates.get("tool_use") if conversation.tools else None
         if (template := for_tools or self._templates.get("default")) is None:
             raise ApiError(
@@ -117,11 +165,6 @@ class ChatRenderer:
         if reserved := template.reserved_names & conversation.variables.keys():
             message = f"chat_template_kwargs cannot set '{shorten(min(reserved))}'."
             raise ApiError(message, "chat_template_kwargs")
-        if conversation.tools and "tools" not in template.variables:
-            raise _ignored("tools", "tools")
-        has_calls = any("tool_calls" in message for message in conversation.messages)
-        if has_calls and not template.reads_tool_calls:
-            raise _ignored("tool_calls", "messages")
         return template
 
 

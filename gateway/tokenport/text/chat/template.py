@@ -1,7 +1,7 @@
 """A chat template, run in Jinja's sandbox with the helpers that transformers offers."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -35,25 +35,39 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Replace Jinja's `tojson`, whose HTML escapes and sorted keys no model was trained on."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
+    layout: dict[str, Any] = {"indent": indent, "separators": separators, "sort_keys": sort_keys}
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=_as_list, **layout)
+
+
+def _as_list(value: Any) -> list[Any]:
+    """Let `tojson` take what filters such as `map` return."""
+    if isinstance(value, Iterator):
+        return list(value)
+    raise TypeError(f"{type(value).__name__} cannot be written as JSON")
 
 
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-_ENVIRONMENT = ImmutableSandboxedEnvironment(
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # Templates written for llama.cpp keep queues in lists.
+        is_queue = type(obj) is list and attr in ("append", "extend", "pop")
+        return is_queue or super().is_safe_attribute(obj, attr, value)
+
+
+_ENVIRONMENT = _Sandbox(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
 )
 _ENVIRONMENT.filters["tojson"] = _to_json
+_ENVIRONMENT.filters["from_json"] = json.loads
 _ENVIRONMENT.globals["raise_exception"] = _raise_exception
 _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 
 
 class ChatTemplate:
-    """One compiled Jinja chat template, and what it is able to render."""
+    """One compiled Jinja chat template."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         tree = _ENVIRONMENT.parse(source)
@@ -61,15 +75,10 @@ class ChatTemplate:
         # Use a plain dict: every rendering copies the globals, and Jinja's ChainMap is slow.
         self._template.globals = {**_ENVIRONMENT.globals, **special_tokens}
         self.variables = meta.find_undeclared_variables(tree)
-        self.reads_tool_calls = "tool_calls" in source
         self.reserved_names = {"messages", "tools", "add_generation_prompt"}
         self.reserved_names |= {*_ENVIRONMENT.globals, *special_tokens}
-        self._supports_developer_role = any(
+        self.names_developer_role = any(
             node.value == "developer" for node in tree.find_all(nodes.Const)
-        )
-        self._needs_content_parts = False
-        self._needs_content_parts = not self._renders_probe("a probe") and self._renders_probe(
-            _as_parts("a probe")
         )
 
     def render(
@@ -77,7 +86,7 @@ class ChatTemplate:
     ) -> str:
         charge_budget()
         context = {"tools": None, "documents": None, **variables}
-        context["messages"] = [self._adapt(message) for message in messages]
+        context["messages"] = messages
         context["add_generation_prompt"] = add_generation_prompt
         try:
             return self._template.render(context)
@@ -86,23 +95,3 @@ class ChatTemplate:
             cause = shorten(str(error), 400)
             message = f"The model's chat template refused these messages: {cause}"
             raise ApiError(message, "messages", code="chat_template_error") from None
-
-    def _adapt(self, message: Message) -> Message:
-        """Convert a message's role, reasoning key and content to what the template reads."""
-        if message["role"] == "developer" and not self._supports_developer_role:
-            message = {**message, "role": "system"}
-        if "reasoning_content" in message:
-            message = {"thinking": message["reasoning_content"], **message}
-        if self._needs_content_parts and isinstance(message["content"], str):
-            message = {**message, "content": _as_parts(message["content"])}
-        return message
-
-    def _renders_probe(self, content: Any) -> bool:
-        try:
-            return "a probe" in self.render([{"role": "user", "content": content}], True, {})
-        except ApiError:
-            return False
-
-
-def _as_parts(text: str) -> list[dict[str, str]]:
-    return [{"type": "text", "text": text}]

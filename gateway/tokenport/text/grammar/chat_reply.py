@@ -1,61 +1,86 @@
 """The grammar of a chat reply: unconstrained reasoning, then an answer or tool calls."""
 
-import json
 from collections.abc import Mapping
-from typing import Any
 
+from tokenport.formats.descriptions import ReasoningFormat
+from tokenport.text.grammar.call_rules import CallRules
 from tokenport.text.grammar.lark import LarkWriter
-from tokenport.text.parsers.formats import ToolFormat
+from tokenport.text.grammar.spellings import GAP, SpellingWriter
+from tokenport.text.json_schema import Schema
 from tokenport.text.parsers.reply_parser import ReplyFormat
 
-_PAD = r"(/[ \n]/)?"
-_ID = "/[a-zA-Z0-9]{9}/"
+_NO_REASONING = ReasoningFormat((), (), ())
 
 
-def after_reasoning(writer: LarkWriter, reply: ReplyFormat, rest: str) -> str:
-    """Return an expression that allows the reply's reasoning, and then requires `rest`."""
-    if not reply.reasoning or reply.phase == "answering":
-        return rest
-    thought = rf"{writer.through(reply.reasoning.closing)} (/\n\n?/)?"
-    if reply.phase == "undecided":
-        thought = f"({writer.marker(reply.reasoning.opening)} {thought})?"
-    return f"{thought} ({rest})"
-
-
-def tool_calls(
+def chat_reply(
     writer: LarkWriter,
     reply: ReplyFormat,
-    parameters: Mapping[str, dict[str, Any]],
+    functions: Mapping[str, Schema],
+    answer: str | None = None,
     or_text: bool = False,
 ) -> str:
-    """Return an expression for one or more calls of the functions in `parameters`.
+    """Return an expression for calls of the functions, or else for the `answer` expression.
 
     With `or_text`, any text may come before the calls, or stand alone.
     """
-    form = reply.tools
-    assert form
-    choices = (_call(writer, form, name, schema) for name, schema in parameters.items())
-    body, several = writer.rule(" | ".join(choices)), reply.parallel and form.parallel
-    if not form.opening:
-        return rf"{body} | /\s*([^\s{{](.|\n)*)?/" if or_text else body
-    if form.layout == "list":
-        body, several = f'"[" {body} (", " {body})* "]"' if several else f'"[" {body} "]"', False
-    if form.closing:
-        body += f" {_PAD} {writer.marker(form.closing)}"
-    rest, opening = writer.rule(f"{_PAD} {body}"), writer.marker(form.opening)
-    calls = f"{rest} ({_PAD} {opening} {rest})*" if several else rest
-    if or_text:
-        return f"{writer.without(form.opening)} | {writer.through(form.opening)} {calls}"
-    return f"{opening} {calls}"
+    spellings, form = SpellingWriter(writer, reply.spellings), reply.reasoning or _NO_REASONING
+    calls = None
+    if reply.tools and functions:
+        calls = CallRules(spellings, reply.tools, functions, reply.parallel)
+    bodies = _in_messages if form.message_start else _in_one_part
+    body = writer.rule(" | ".join(bodies(spellings, reply, form, calls, answer, or_text)))
+    if not reply.reasoning or reply.phase == "answering":
+        return body
+    start = spellings.spell(form.message_start)
+    closed = " | ".join(spellings.through(each, *form.closings) for each in form.closings)
+    thought = f"({closed}) {start or GAP}"
+    if reply.phase == "thinking":
+        return f"{thought} {body}"
+    thought = f"{spellings.any_of(form.openings)} {thought}"
+    if start:
+        return f"({start})? ({thought})? {body}"
+    # A model that skips its reasoning may write the closing marker alone.
+    return f"({GAP} ({thought} | {spellings.any_of(form.closings)} {GAP}))? {body}"
 
 
-def _call(writer: LarkWriter, form: ToolFormat, name: str, schema: dict[str, Any]) -> str:
-    is_empty = schema.get("additionalProperties") is False and not schema.get("properties")
-    # Write empty arguments as a literal, or a weak model fills the braces with whitespace.
-    arguments = '"{}"' if is_empty and "patternProperties" not in schema else writer.schema(schema)
-    if form.layout == "named":
-        call_id = f"({writer.marker(form.id_marker)} {_ID})?"
-        return f"{writer.text(name)} {call_id} {writer.marker(form.arguments_key)} {arguments}"
-    head = writer.text(f'{{"name": {json.dumps(name)}, "{form.arguments_key}": ')
-    call_id = rf'(", \"id\": \"" {_ID} "\"")?' if form.short_ids else ""
-    return f'{head} {arguments} {call_id} "}}"'
+def _in_one_part(
+    spellings: SpellingWriter,
+    reply: ReplyFormat,
+    form: ReasoningFormat,
+    calls: CallRules | None,
+    answer: str | None,
+    or_text: bool,
+) -> list[str]:
+    """Return the bodies of a reply whose answer has no markers, or ones that it may leave out."""
+    before = f"({spellings.any_of(form.answer_openings)} {GAP})?" if form.answer_openings else ""
+    after = " ".join(f"({GAP} {spellings.spell(each)})?" for each in form.answer_closings)
+    bodies = [f"{before} ({answer}) {after}"] if answer else []
+    if calls and or_text:
+        closed = f"({calls.text} {spellings.any_of(form.answer_closings)})?" if after else ""
+        bodies.append(f"{before} {closed} ({calls.text} | {calls.after_text()}) {after}")
+    elif calls:
+        bodies.append(f"{before} {after} {GAP} {calls.alone} {after}")
+    return bodies
+
+
+def _in_messages(
+    spellings: SpellingWriter,
+    reply: ReplyFormat,
+    form: ReasoningFormat,
+    calls: CallRules | None,
+    answer: str | None,
+    or_text: bool,
+) -> list[str]:
+    """Return the bodies of a reply that is a series of messages, each with a header."""
+    header = "" if reply.phase == "answering" else spellings.any_of(form.answer_openings)
+    closing, start = form.answer_closings[0], spellings.spell(form.message_start)
+    end = f"({spellings.spell(closing)})?"
+    bodies = [f"{header} ({answer}) {end}"] if answer else []
+    if calls and or_text:
+        avoided = closing, *calls.longest_words
+        bodies.append(f"{header} {spellings.without(*avoided)}")
+        bodies.append(f"{header} {spellings.through(*avoided)} ({start} {calls.alone} {end})?")
+    if calls:
+        empty_answer = f"({header} {spellings.spell(closing)} {start}){'?' if header else ''}"
+        bodies.append(f"{empty_answer} {calls.alone} {end}")
+    return bodies

@@ -22,38 +22,54 @@ class LarkWriter:
     """Builds a grammar rule by rule. Its methods return expressions for further rules to use."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-        self._rules: list[str] = []
+        self.vocabulary = vocabulary
+        self._rules: dict[str, str] = {}
+        self._names: dict[str, str] = {}
         self._schemas: list[str] = []
         self._hides_schemas = False
 
     def finish(self, start: str, field: str) -> Grammar:
         """Return the grammar that begins with `start`. `field` is the request field to blame."""
+        rules = (f"{name}: {body}" for name, body in {"start": start, **self._rules}.items())
         # vLLM takes any text with `::=` for GBNF. Here it can stand only in a string or a regex.
-        lark = "\n".join([f"start: {start}", *self._rules]).replace("::=", r":\u003a=")
+        lark = "\n".join(rules).replace("::=", r":\u003a=")
         return Grammar(lark, field, None if self._hides_schemas else tuple(self._schemas))
 
     def rule(self, body: str) -> str:
-        """Add a rule, and return its name."""
-        self._rules.append(f"{(name := f'part_{len(self._rules)}')}: {body}")
+        """Add a rule unless there is one with this body, and return its name."""
+        if body not in self._names:
+            self._names[body] = self.reserve()
+            self.define(self._names[body], body)
+        return self._names[body]
+
+    def reserve(self) -> str:
+        """Return the name of a rule that must be defined before the grammar is finished."""
+        self._rules[name := f"part_{len(self._rules)}"] = ""
+        return name
+
+    def define(self, name: str, body: str) -> None:
+        self._rules[name] = body
+
+    def terminal(self, body: str) -> str:
+        """Add a rule that is read as one lexeme, and return its name."""
+        self._rules[name := f"PART_{len(self._rules)}"] = body
         return name
 
     def text(self, text: str) -> str:
         """Return an expression for literal text."""
         return json.dumps(text, ensure_ascii=False)
 
-    def marker(self, marker: str) -> str:
-        """Return an expression for a marker: its control token if it has one, else its text."""
-        token = self._vocabulary.control_named.get(marker)
-        return self.text(marker) if token is None else f"<[{token}]>"
-
     def schema(self, schema: dict[str, Any]) -> str:
         """Return an expression for JSON that matches a JSON schema."""
         # Our options go last, so that a schema cannot set its own, such as to skip what is
         # unsupported.
         schema = _without_annotations(schema) | _JSON_OPTIONS
-        self._schemas.append(json.dumps(schema, ensure_ascii=False))
+        self.note_schema(schema)
         return self.rule(f"%json {self._schemas[-1]}")
+
+    def note_schema(self, schema: dict[str, Any]) -> None:
+        """Record a schema that the grammar enforces, for an engine that cannot enforce all."""
+        self._schemas.append(json.dumps(schema, ensure_ascii=False))
 
     def regex(self, pattern: str) -> str:
         """Return an expression for a regex, with ASCII digits and word characters.
@@ -69,17 +85,6 @@ class LarkWriter:
         self._hides_schemas |= "%json" in lark
         return self.rule(f"%lark {{\n{lark}\n}}")
 
-    def without(self, marker: str) -> str:
-        """Return an expression for any text that does not contain the marker."""
-        return f"/{_without(marker)}/"
-
-    def through(self, marker: str) -> str:
-        """Return an expression for any text up to and including the first marker."""
-        if marker in self._vocabulary.control_named:
-            return f"{self.without(marker)} {self.marker(marker)}"
-        # Use one regex, since a lexer would give the marker's beginning to the text before it.
-        return f"/{_without(marker)}{''.join(map(_escape, marker))}/"
-
 
 def _without_annotations(schema: Any) -> Any:
     """Drop a schema's prose, which constrains nothing and is most of a tool's size."""
@@ -94,19 +99,3 @@ def _without_annotations(schema: Any) -> Any:
         if isinstance(named := kept[key], dict):
             kept[key] = {name: _without_annotations(each) for name, each in named.items()}
     return kept
-
-
-def _without(marker: str) -> str:
-    """Return a regex for text that does not contain the marker.
-
-    The marker's first character must not recur in it, which holds for all the formats.
-    """
-    first, *rest = map(_escape, marker)
-    segment = f"([^{first}{rest[-1]}][^{first}]*)?"
-    for character in reversed(rest[:-1]):
-        segment = f"([^{first}{character}][^{first}]*|{character}{segment})?"
-    return f"[^{first}]*({first}{segment})*"
-
-
-def _escape(character: str) -> str:
-    return f"\\{character}" if character in "[]/" else character

@@ -6,11 +6,13 @@ from typing import Any
 
 import msgspec
 
+from tokenport.text.budget import charge_budget
 from tokenport.text.chat.template import Message
+from tokenport.text.json_schema import Schema, type_of
 from tokenport.text.load import ModelText
 from tokenport.text.parsers.reasoning_parser import phase_after
 from tokenport.text.parsers.reply_parser import ReplyFormat, ReplyParser
-from tokenport.text.parsers.tool_parser import ParsedToolCall
+from tokenport.text.parsers.tool_parser import ToolCallDelta
 
 
 def ids_match_message(ids: list[int], message: Message, prompt: str, model_text: ModelText) -> bool:
@@ -27,10 +29,13 @@ def ids_match_message(ids: list[int], message: Message, prompt: str, model_text:
         read, given = read.strip(), given.strip() if isinstance(given, str) else None
         return given is not None and (read.startswith(given) if may_be_cut else read == given)
 
-    for reply, text in _candidate_parses(
-        ids, prompt, model_text, frozenset(name for name, _ in written)
-    ):
-        thought, content, calls = ReplyParser(reply).feed(text, len(ids), last=True)
+    arguments: dict[str, list[Any]] = {}
+    for name, given in written:
+        arguments.setdefault(name, []).append(given)
+    schemas = {name: _schema_of(values) for name, values in arguments.items()}
+    for reply, text, cut in _candidate_parses(ids, prompt, model_text, schemas):
+        charge_budget()
+        thought, content, calls = ReplyParser(reply).feed(text, len(ids), last=True, cut=cut)
         # Many clients drop the reasoning from a message that they send back.
         reasoning = message.get("reasoning_content", thought)
         is_same = fits(content, message["content"]) and fits(thought, reasoning)
@@ -40,22 +45,40 @@ def ids_match_message(ids: list[int], message: Message, prompt: str, model_text:
 
 
 def _candidate_parses(
-    ids: list[int], prompt: str, model_text: ModelText, names: frozenset[str]
-) -> Iterator[tuple[ReplyFormat, str]]:
-    """Yield each parser setting and detokenized text that a request could have had."""
+    ids: list[int], prompt: str, model_text: ModelText, schemas: dict[str, Schema]
+) -> Iterator[tuple[ReplyFormat, str, bool]]:
+    """Yield each parser setting, detokenized text and way to end that a request could have had."""
     vocabulary, reasoning = model_text.tokenizer.vocabulary, model_text.reasoning_format
     phase = phase_after(prompt, None, reasoning) if reasoning else "answering"
-    tools = model_text.tool_format if names else None
-    body = ids if model_text.end_of_turn_ids.isdisjoint(ids[-1:]) else ids[:-1]
-    for part, hides, parallel in product((body, ids), (True, False), (True, False)):
-        reply = ReplyFormat(reasoning, phase, tools, names, parallel)
-        hidden = vocabulary.controls_except(reply.markers) if hides else frozenset()
+    tools, both = model_text.tool_format, (False, True)
+    replies = [] if schemas else [ReplyFormat(reasoning, phase)]
+    if tools:
+        # Whether calls are parallel, streamed and under a grammar.
+        switches = product((True, False), both, both) if schemas else [(True, False, False)]
+        replies += [ReplyFormat(reasoning, phase, tools, schemas, *each) for each in switches]
+    has_ended = not model_text.end_of_turn_ids.isdisjoint(ids[-1:])
+    endings = [(ids[:-1], False), (ids, False)] if has_ended else [(ids, True), (ids, False)]
+    for (part, cut), hides, reply in product(endings, (True, False), replies):
+        hidden = vocabulary.controls_outside(reply.spellings) if hides else frozenset()
         data = b"".join(vocabulary.piece(token) for token in part if token not in hidden)
-        yield reply, data.decode(errors="replace")
+        yield reply, data.decode(errors="replace"), cut
 
 
-def _name_and_arguments(call: ParsedToolCall) -> tuple[str, Any]:
+def _schema_of(values: list[Any]) -> Schema:
+    """Return a schema that gives bare values the types that these were given."""
+    members: dict[str, list[Any]] = {}
+    for key, member in (item for each in values if isinstance(each, dict) for item in each.items()):
+        members.setdefault(key, []).append(member)
+    items = [item for each in values if isinstance(each, list) for item in each]
+    return {
+        "type": list(set(map(type_of, values))),
+        "properties": {key: _schema_of(each) for key, each in members.items()},
+        "items": _schema_of(items) if items else {},
+    }
+
+
+def _name_and_arguments(call: ToolCallDelta) -> tuple[str, Any]:
     try:
-        return call.name, msgspec.json.decode(call.arguments, type=Any)
+        return call.name, msgspec.json.decode(call.arguments or "{}", type=Any)
     except (msgspec.DecodeError, RecursionError):
         return call.name, call.arguments

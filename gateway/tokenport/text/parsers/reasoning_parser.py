@@ -1,9 +1,13 @@
-"""The reasoning parser, which splits the reasoning at the start of a reply from the rest."""
+"""Where a reply stands in its reasoning, and the calls in reasoning that is never closed."""
 
+from collections.abc import Mapping
 from typing import Literal
 
-from tokenport.text.parsers.formats import ReasoningFormat
-from tokenport.text.parsers.scanning import WhitespaceBuffer, partial_marker_start
+from tokenport.formats.descriptions import ReasoningFormat
+from tokenport.text.json_schema import Schema
+from tokenport.text.parsers.call_syntax import CallSyntax
+from tokenport.text.parsers.cursor import SPACE, Cursor, Emit, Reader
+from tokenport.text.parsers.tool_parser import ToolCallParser
 
 Phase = Literal["undecided", "thinking", "answering"]
 
@@ -14,43 +18,42 @@ def phase_after(prompt: str, last_content: str | None, form: ReasoningFormat) ->
     `last_content` is the content of the message that the reply continues, if any.
     """
     end = prompt.rstrip()
-    if end.endswith(form.opening):
+    if end.endswith(form.openings):
         return "thinking"
     if last_content and last_content.strip():
-        is_open = last_content.rfind(form.opening) > last_content.rfind(form.closing)
-        return "thinking" if is_open else "answering"
-    return "answering" if end.endswith(form.closing) else "undecided"
+        opened, closed = (max(map(last_content.rfind, x)) for x in (form.openings, form.closings))
+        return "thinking" if opened > closed else "answering"
+    # In a series of messages, the closing marker ends anyone's.
+    closings = () if form.message_start else form.closings
+    return "answering" if end.endswith(closings + form.answer_openings) else "undecided"
 
 
-class ReasoningParser:
-    """The streaming reasoning parser for one reply."""
+class TrailingCalls:
+    """Finds the calls with which a model ends its turn without having closed its reasoning.
 
-    def __init__(self, form: ReasoningFormat, phase: Phase) -> None:
-        self.phase, self._form = phase, form
-        self.has_thought = phase == "thinking"
-        self._held, self._thought = "", WhitespaceBuffer(trim_start=True)
-        self._answered = False
+    Models also draft calls while they reason. So a call is held until it is known what follows it.
+    """
 
-    def feed(self, text: str, last: bool = False) -> tuple[str, str]:
-        """Return the new reasoning and the new content, without the whitespace around markers."""
-        text, self._held, reasoning = self._held + text, "", ""
-        opening, closing = self._form.opening, self._form.closing
-        if self.phase == "undecided":
-            if text.lstrip().startswith(opening):
-                text, self.phase, self.has_thought = text.partition(opening)[2], "thinking", True
-            elif opening.startswith(text.lstrip()) and not last:
-                text, self._held = "", text
-            else:
-                self.phase = "answering"
-        if self.phase == "thinking":
-            thought, closed, text = text.partition(closing)
-            if closed:
-                self.phase = "answering"
-            elif not last:
-                safe = partial_marker_start(thought, closing)
-                thought, self._held = thought[:safe], thought[safe:]
-            reasoning = self._thought.feed(thought)
-        if self.has_thought and not self._answered:
-            text = text.lstrip()
-            self._answered = bool(text)
-        return reasoning, text
+    def __init__(self, syntax: CallSyntax, functions: Mapping[str, Schema], emit: Emit) -> None:
+        self._syntax, self._functions, self._emit = syntax, functions, emit
+        self._cursor, self._reading = Cursor(), self._read()
+        self.held: ToolCallParser | None = None
+        """The parser of the calls that are held, or at the end of those that were found."""
+
+    def feed(self, text: str, is_last: bool = False, is_cut: bool = False) -> None:
+        self._cursor.feed(text, is_last, is_cut)
+        next(self._reading, None)
+
+    def _read(self) -> Reader[None]:
+        cursor, starts = self._cursor, self._syntax.marked_starts
+        while found := (yield from cursor.until(starts, self._emit)):
+            recording, rejected = cursor.record(), list[str]()
+            self.held = ToolCallParser(self._syntax, self._functions)
+            while found and not rejected:
+                yield from self.held.read(cursor, found, rejected.append)
+                yield from cursor.run(SPACE)
+                found = yield from cursor.peek(starts)
+            if not (rejected or (yield from cursor.look()) or cursor.is_cut):
+                return
+            self.held = None
+            self._emit(cursor.stop(recording))

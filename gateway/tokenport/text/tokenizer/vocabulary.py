@@ -18,6 +18,8 @@ class Vocabulary:
         self.token_string = lru_cache(maxsize=len(pieces))(self._token_string)
         """Returns a token's string for replies: its text, or its bytes if they are not UTF-8."""
         self.byte_values = lru_cache(maxsize=len(pieces))(lambda token: tuple(self.piece(token)))
+        self.controls_outside = lru_cache(self._controls_outside)
+        """Returns the ids of the control tokens that occur in none of the given texts."""
 
     def __len__(self) -> int:
         return len(self._pieces)
@@ -27,13 +29,13 @@ class Vocabulary:
         """The id of each control token, by its text."""
         return {self.token_string(token): token for token in self.control_ids}
 
-    def controls_except(self, names: Iterable[str]) -> frozenset[int]:
-        """Return the ids of all control tokens but the named ones."""
-        return self.control_ids - set(map(self.control_named.get, names))
-
     def piece(self, token: int) -> bytes:
         """Return a token's bytes, which are empty for an id that only pads the vocabulary."""
         return self._pieces[token] if token < len(self._pieces) else b""
+
+    def _controls_outside(self, texts: tuple[str, ...]) -> frozenset[int]:
+        joined = "\0".join(texts)
+        return self.control_ids - {at for name, at in self.control_named.items() if name in joined}
 
     def _token_string(self, token: int) -> str:
         if not (piece := self.piece(token)):

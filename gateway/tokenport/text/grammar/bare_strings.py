@@ -1,0 +1,111 @@
+"""Grammar expressions for a string that is not escaped, and so ends at a marker."""
+
+import re
+from contextlib import suppress
+
+from tokenport.text.grammar.marker_regex import escape, none_of
+from tokenport.text.grammar.spellings import SpellingWriter
+from tokenport.text.json_schema import Schema, UnreadableSchema
+
+_DATE = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
+_CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_CLOCK})"
+_LABEL = "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
+_BYTE = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
+_HEX = "[0-9a-fA-F]"
+_GROUP = _HEX + "{1,4}"
+_GROUPS = f"({_GROUP}(:{_GROUP}){{0,%d}})?"
+_HOURS = "T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
+_DAYS = "([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)"
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "duration": f"P({_DAYS}({_HOURS})?|{_HOURS}|[0-9]+W)",
+    "hostname": rf"{_LABEL}(\.{_LABEL})*",
+    "email": rf"[\w%+-]+(\.[\w%+-]+)*@{_LABEL}(\.{_LABEL})+",
+    "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
+    "ipv6": "|".join(
+        [f"{_GROUP}(:{_GROUP}){{7}}", *(f"{_GROUPS % n}::{_GROUPS % (5 - n)}" for n in range(6))]
+    ),
+    "uri": rf"[A-Za-z][A-Za-z0-9+.-]*:([\w.~:/?#@!$&'()*+,;=-]|%{_HEX}{{2}})*",
+    "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+}
+_ATOM = re.compile(r"\[(?:\\.|[^\]\\])+\]|\\.|\.")
+_NEGATED = {".": r"[^\n]", r"\S": r"[^\s]", r"\W": r"[^\w]", r"\D": r"[^\d]"}
+
+
+def bare_string(
+    spellings: SpellingWriter, schema: Schema, marker: str, pad: str = "", not_first: str = ""
+) -> str:
+    """Return an expression for a string of the schema, its `pad` and the marker that ends it.
+
+    A string that is otherwise free does not begin with one of the characters `not_first`.
+    """
+    writer, (lead, token) = spellings.writer, spellings.split_at_control(marker)
+    end = pad + lead
+    if "enum" in schema:
+        if any(marker in each for each in schema["enum"]):
+            raise UnreadableSchema(f"a value of an enum holds the marker {marker}")
+        return f"({' | '.join(writer.text(each + end) for each in schema['enum'])}) {token}"
+    least, most = schema.get("minLength", 0), schema.get("maxLength")
+    shapes = [writer.regex(each) for each in _shapes(schema, marker[0])]
+    if most is not None or (shapes and least):
+        shapes.append(f"/{_of_length(marker, least, most)}/")
+    if not shapes:
+        start = none_of(not_first + marker[0]) if not_first else ""
+        start += f"{_step(marker)}{{{least + len(pad)}}}" if least else ""
+        text = spellings.through(marker, start=start)
+        is_empty_left_out = not_first and not least
+        return (
+            f"({text} | {writer.text(end) if end else ''} {token})" if is_empty_left_out else text
+        )
+    if len(shapes) > 1:
+        writer.note_schema(schema)
+    text = writer.terminal(" & ".join(shapes))
+    return f"{writer.terminal(f'{text} {writer.text(end)}') if end else text} {token}"
+
+
+def _shapes(schema: Schema, stop: str) -> list[str]:
+    """Return the regexes of a string's `format` and `pattern`, kept from running past `stop`."""
+    shapes, free = [], f"{none_of(stop)}*"
+    if "format" in schema:
+        if schema["format"] not in _FORMATS:
+            raise UnreadableSchema(f"the format '{schema['format']}' is unknown")
+        shapes.append(f"({_FORMATS[schema['format']]})")
+    if pattern := schema.get("pattern"):
+        body = re.sub(r"\A\^|(?<!\\)\$\Z", "", pattern)
+        body = _ATOM.sub(lambda atom: _less(atom[0], stop), body)
+        before, after = "" if pattern[0] == "^" else free, "" if pattern[-1] == "$" else free
+        shapes.append(f"{before}({body}){after}")
+    return shapes
+
+
+def _less(atom: str, character: str) -> str:
+    """Return a class of characters without one of them."""
+    atom = _NEGATED.get(atom, atom)
+    if atom.startswith("[^"):
+        members = re.sub(r"\A-", r"\\-", atom[2:])
+        return f"[^{escape(character)}{members}"
+    with suppress(re.error):
+        if atom[0] == "[" and (matches := re.compile(atom).fullmatch)(character):
+            others = [each for each in map(chr, range(1, 128)) if each != character]
+            if matches("é") and matches("中"):
+                return none_of([character, *(each for each in others if not matches(each))])
+            return f"[{escape(''.join(filter(matches, others)) or character)}]"
+    return atom
+
+
+def _step(marker: str) -> str:
+    """Return a regex for up to three characters, after which no part of the marker is open."""
+    sizes = range(min(3, len(marker)))
+    return f"({'|'.join(escape(marker[:n]) + none_of(marker[0] + marker[n]) for n in sizes)})"
+
+
+def _of_length(marker: str, least: int, most: int | None) -> str:
+    if most is None:
+        return f"{_step(marker)}{{{least},}}"
+    if most < least:
+        raise UnreadableSchema("its minLength is more than its maxLength")
+    plain = f"{none_of(marker[0])}{{{least},{most}}}"
+    return f"({plain}|{_step(marker)}{{{least},{most // 3}}})" if most // 3 > least else plain
