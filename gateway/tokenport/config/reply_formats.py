@@ -8,8 +8,8 @@ from pydantic import AfterValidator, Field, model_validator
 from tokenport.config.value_types import Text
 from tokenport.formats.descriptions import SLOT, ArgumentSyntax, ReasoningFormat, ToolFormat
 from tokenport.formats.reasoning_formats import REASONING_FORMATS
+from tokenport.formats.spelling_checks import argument_problem, call_problem
 from tokenport.formats.tool_formats import TOOL_FORMATS
-from tokenport.formats.validation import argument_problem, call_problem
 from tokenport.params.validation import Fields, refusal, suggestion
 
 

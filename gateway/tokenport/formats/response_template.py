@@ -9,7 +9,7 @@ from itertools import product
 from typing import Any
 
 from tokenport.formats.descriptions import ArgumentSyntax, ReasoningFormat, ToolFormat
-from tokenport.formats.validation import argument_problem, call_problem
+from tokenport.formats.spelling_checks import argument_problem, call_problem
 
 _NAMES = ("hf",)
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
