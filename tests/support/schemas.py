@@ -21,7 +21,7 @@ ARGUMENT_SCHEMAS = [
     {"type": "object", "additionalProperties": _COUNT},
     {"$ref": "#/$defs/tree"},
 ]
-ARGUMENT_VALUES = [1, 8, 2.5, None, True, "", "a", "ab", "aaa", "007", "é🦀", "2024-02-09"]
+ARGUMENT_VALUES = [1, 8, 2.5, None, True, "", "b", "ab", "aaa", "a", "007", "é🦀", "2024-02-09"]
 ARGUMENT_VALUES += ["2024-13-09", [], [1], ["a"], [1, "a"], ["a", "b", "c"], {}, {"a": 1}, {"b": 1}]
 ARGUMENT_VALUES += [{"a": "x"}, {"a": 1, "more": [{"a": 2, "more": []}]}, {"a": 1, "more": [{}]}]
 
