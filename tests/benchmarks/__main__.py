@@ -16,6 +16,7 @@ PARTS = (
     "limits",
     "llamacpp",
     "transformers",
+    "architectures",
     "evaluation",
     "vllm",
     "affinity",
