@@ -14,6 +14,7 @@ PARTS = (
     "gateway",
     "scaling",
     "limits",
+    "parsers",
     "llamacpp",
     "transformers",
     "architectures",
