@@ -59,6 +59,14 @@ class ApiError(Exception):
         self.retry_after = retry_after
 
 
+class PromptTooLong(ApiError):
+    """A prompt that does not fit the context. Each dialect words that as its clients expect."""
+
+    def __init__(self, message: str, param: str, tokens: int, limit: int) -> None:
+        super().__init__(message, param, code="context_length_exceeded")
+        self.tokens, self.limit = tokens, limit
+
+
 def over_limit(
     what: str, limit_name: str, limit: float, param: str | None = None, status: int = 400
 ) -> ApiError:

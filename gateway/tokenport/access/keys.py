@@ -1,5 +1,6 @@
-"""Authentication of requests by their bearer token."""
+"""Authentication of requests by their bearer token or their x-api-key header."""
 
+from collections.abc import Mapping
 from hashlib import sha256
 from hmac import compare_digest
 
@@ -14,34 +15,39 @@ class Keyring:
         self._keys = [(_digest(entry.key), entry) for entry in config.api_keys]
         self._admin = _digest(config.admin_key) if config.admin_key else None
 
-    def identify(self, authorization: str) -> KeyConfig | None:
+    def identify(self, headers: Mapping[str, str]) -> KeyConfig | None:
         """Return the config of the request's key, or None if the gateway needs no key.
 
         Raise a 401 if the key is missing or unknown.
         """
         if not self._keys:
             return None
-        given = _bearer(authorization)
-        matches = [entry for digest, entry in self._keys if compare_digest(digest, given)]
+        # Anthropic's clients send x-api-key, some of them beside a bearer token.
+        given = _digests(_bearer(headers), headers.get("x-api-key", ""))
+        matches = [key for each in given for own, key in self._keys if compare_digest(own, each)]
         if not matches:
             raise _invalid_key_error("This key is not one of the gateway's api_keys.")
         return matches[0]
 
-    def check_admin(self, authorization: str) -> None:
+    def check_admin(self, headers: Mapping[str, str]) -> None:
         """Raise a 401 unless the request has the admin key, or a 404 if none is configured."""
         if self._admin is None:
             message = "The /admin routes are off. Set admin_key in the config to turn them on."
             raise ApiError(message, code="route_not_found", status=404)
-        if not compare_digest(self._admin, _bearer(authorization)):
+        if not compare_digest(self._admin, _digests(_bearer(headers))[0]):
             raise _invalid_key_error("This key is not the gateway's admin_key.")
 
 
-def _bearer(authorization: str) -> bytes:
-    """Return the digest of the bearer token in an Authorization header."""
-    scheme, _, key = authorization.partition(" ")
-    if scheme.lower() != "bearer" or not key.strip():
+def _bearer(headers: Mapping[str, str]) -> str:
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    return key if scheme.lower() == "bearer" else ""
+
+
+def _digests(*keys: str) -> list[bytes]:
+    """Return the digests of the keys that were sent, or raise a 401 if there is none."""
+    if not (digests := [_digest(key.strip()) for key in keys if key.strip()]):
         raise _invalid_key_error("This route needs a key. Send it as 'Authorization: Bearer KEY'.")
-    return _digest(key.strip())
+    return digests
 
 
 def _digest(key: str) -> bytes:

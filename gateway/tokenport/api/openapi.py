@@ -14,7 +14,7 @@ from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 from starlette.routing import BaseRoute
 
-from tokenport.api.http.responses import ErrorReply, EventStream, TextReply
+from tokenport.api.http.responses import EventStream, TextReply
 from tokenport.api.http.route import GatewayRoute
 from tokenport.api.routers import ROUTERS
 
@@ -72,7 +72,7 @@ def document(routes: Sequence[BaseRoute] = ()) -> dict[str, Any]:
             ]
             body["required"] = True
         for status, response in operation["responses"].items():
-            kinds = handler.reply_types if status == "200" else [ErrorReply]
+            kinds = handler.reply_types if status == "200" else [handler.error_type]
             response["content"] = _content(kinds, schemas)
     components["schemas"] = dict(sorted(schemas.items()))
     return whole

@@ -1,8 +1,10 @@
 """Every router of the app. A new API dialect adds its own here."""
 
 from tokenport.api.admin import operations, weights
+from tokenport.api.anthropic import routes as anthropic
 from tokenport.api.logprobs import routes as logprobs
 from tokenport.api.openai import chat, completions, embeddings, models
+from tokenport.api.openai.responses import routes as responses
 from tokenport.api.sglang import routes as sglang
 from tokenport.api.status import pages, probes
 from tokenport.api.vllm import tokenize
@@ -11,6 +13,8 @@ from tokenport.api.vllm import tokenize
 ROUTERS = (
     chat.router,
     completions.router,
+    responses.router,
+    anthropic.router,
     logprobs.router,
     embeddings.router,
     sglang.router,

@@ -34,6 +34,9 @@ def serve(
         str | None, typer.Option(help="A running server, for an engine that attaches to one.")
     ] = None,
     name: Annotated[str | None, typer.Option(help="What clients send. Default: MODEL.")] = None,
+    alias: Annotated[
+        list[str] | None, typer.Option(help="A further name, in which * is any text; repeatable.")
+    ] = None,
     tokenizer: Annotated[
         str | None, typer.Option(help="Where the tokenizer and template are. Default: MODEL.")
     ] = None,
@@ -54,11 +57,11 @@ def serve(
     try:
         if model and not config:
             replica = {"engine": engine, "url": url, "options": _options(option or [])}
-            entry = {"source": model, "tokenizer": tokenizer, "replicas": [replica]}
-            entry |= {"chat_template": chat_template, "task": task}
+            entry = {"source": model, "aliases": alias, "replicas": [replica]}
+            entry |= {"tokenizer": tokenizer, "chat_template": chat_template, "task": task}
             settings = parse_config({"models": {name or model: entry}})
         elif config and not (
-            model or engine or url or name or tokenizer or chat_template or task or option
+            model or engine or url or name or alias or tokenizer or chat_template or task or option
         ):
             settings = load_config(config)
         else:

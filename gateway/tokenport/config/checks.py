@@ -43,6 +43,7 @@ def parse_config(data: Any) -> Config:
                 )
                 raise ConfigError((*path, "loras", unknown[0]), message)
             _check_replica(replica, path)
+    _check_aliases(config)
     _check_keys(config)
     return config
 
@@ -60,6 +61,15 @@ def _refuse_bool_as_number(given: Any, read: Any, path: Path) -> None:
     elif isinstance(given, list) and isinstance(read, list | tuple):
         for index, (each, value) in enumerate(zip(given, read, strict=False)):
             _refuse_bool_as_number(each, value, (*path, index))
+
+
+def _check_aliases(config: Config) -> None:
+    owners = {name: name for name in config.models}
+    for name, model in config.models.items():
+        for index, alias in enumerate(model.aliases):
+            if owners.setdefault(alias, name) != name:
+                message = f"'{alias}' already names the model '{owners[alias]}'."
+                raise ConfigError(("models", name, "aliases", index), message)
 
 
 def _check_keys(config: Config) -> None:

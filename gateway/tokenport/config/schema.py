@@ -127,6 +127,8 @@ class ModelConfig(Fields):
     source: Text
     """The weights: a hub id, a folder or a .gguf file."""
     task: Task = "generate"
+    aliases: list[Text] = Field(default=[])
+    """Further names that requests may use. `*` stands for any text without `:` or `@`."""
     tokenizer: Text | None = None
     chat_template: Text | None = None
     """A Jinja file, the template itself, or the name of a built-in template."""

@@ -136,7 +136,8 @@ def _with_negative(model: Model, job: Job, fields: GenerationFields) -> Job:
         ids = text_prompt(model, text, param, True, offsets=False, must_fit=True).ids
     model.check_ids(ids, param)
     if len(ids) + job.max_tokens > model.context_length:
-        raise too_long(model, param, f"has {len(ids)} tokens and max_tokens is {job.max_tokens}")
+        problem = f"has {len(ids)} tokens and max_tokens is {job.max_tokens}"
+        raise too_long(model, param, len(ids) + job.max_tokens, problem)
     return replace(job, negative_prompt=tuple(ids))
 
 

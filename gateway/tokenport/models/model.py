@@ -1,11 +1,12 @@
 """A loaded model, as the code that turns requests into jobs sees it."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tokenport.config.schema import Limits, ModelConfig, ModelDefaults
 from tokenport.errors import ApiError
 from tokenport.media.placeholders import PlaceholderExpander
+from tokenport.text.chat.turn_cache import TurnCache
 from tokenport.text.load import ModelText
 from tokenport.text.tokenizer.base import Tokenizer
 from tokenport.text.tokenizer.vocabulary import Vocabulary
@@ -24,6 +25,7 @@ class Model:
     defaults: ModelDefaults
     engine_infos: Callable[[], list[EngineInfo]]
     """A function that returns what the engines report now, which changes as servers attach."""
+    turns: TurnCache = field(default_factory=TurnCache)
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import Container
+from itertools import chain
 
 from tokenport.config.schema import Config
 from tokenport.errors import ApiError, shorten
 from tokenport.metrics import Metrics
+from tokenport.models.aliases import Aliases
 from tokenport.models.deployment import Deployment
 from tokenport.models.target import Target, find_lora
 from tokenport_adapters.errors import LoadError
@@ -18,7 +20,7 @@ class ModelRegistry:
         self.deployments: dict[str, Deployment] = {}
         self._metrics = metrics
         self._retiring: dict[asyncio.Task[None], Deployment] = {}
-        self.deployments = self._build(config)
+        self.deployments, self._aliases = self._build(config), Aliases(config.models)
 
     @property
     def ready(self) -> bool:
@@ -39,7 +41,7 @@ class ModelRegistry:
         except BaseException:
             await asyncio.gather(*(new[name].close(self.deployments.get(name)) for name in new))
             raise
-        old, self.deployments = self.deployments, new
+        old, self.deployments, self._aliases = self.deployments, new, Aliases(config.models)
         for deployment in new.values():
             deployment.activate()
         for name, deployment in old.items():
@@ -59,7 +61,9 @@ class ModelRegistry:
         base, lora, label = self._split(name)
         if (deployment := self.deployments.get(base)) is None:
             known = [each for each in self.deployments if allowed is None or each in allowed]
-            raise _not_found(f"Model '{shorten(name)}' is not served here", known)
+            error = _not_found(f"Model '{shorten(name)}' is not served here", known)
+            error.message += " The server can give a model further names, as aliases or by --alias."
+            raise error
         if allowed is not None and base not in allowed:
             message = f"This key may not use model '{base}'. /v1/models lists those that it may."
             raise ApiError(message, "model", code="model_not_allowed", status=403)
@@ -73,14 +77,17 @@ class ModelRegistry:
 
     def _split(self, name: str) -> tuple[str, str | None, str | None]:
         """Split `model:lora@label` into its parts. A model's own name may hold either sign."""
+        if name in self.deployments:
+            return name, None, None
         head, at, tail = name.rpartition("@")
+        splits: list[tuple[str, str | None, str | None]] = []
         for rest, label in [(name, None), *([(head, tail)] if at else [])]:
-            if rest in self.deployments:
-                return rest, None, label
-            base, _, lora = rest.rpartition(":")
-            if base in self.deployments and "@" not in lora:
-                return base, lora, label
-        return name, None, None
+            base, colon, lora = rest.rpartition(":")
+            splits.append((rest, None, label))
+            splits += [(base, lora, label)] if colon and "@" not in lora else []
+        own = (split for split in splits if split[0] in self.deployments)
+        aliased = ((owner, a, b) for each, a, b in splits if (owner := self._aliases.owner(each)))
+        return next(chain(own, aliased), (name, None, None))
 
     def _build(self, config: Config) -> dict[str, Deployment]:
         return {

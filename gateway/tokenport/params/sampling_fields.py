@@ -1,7 +1,7 @@
 """The sampling parameters, as a request or a model's `defaults` gives them."""
 
 import re
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -18,7 +18,7 @@ from tokenport.params.transformers_fields import TransformersFields
 from tokenport.params.validation import Fields, refusal
 from tokenport_adapters.protocol import LogprobsMode
 
-_Stops = Phrase | Annotated[list[Phrase], Field(max_length=64, fail_fast=True)]
+StopStrings = Phrase | Annotated[list[Phrase], Field(max_length=64, fail_fast=True)]
 _Words = Annotated[list[Phrase], Field(max_length=1024, fail_fast=True), ShortInAll]
 _Biases = Annotated[dict[str, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)]
 _TOKEN_KEY = re.compile("[0-9]{1,10}")
@@ -58,7 +58,7 @@ class SamplingFields(TransformersFields):
     epsilon_cutoff: float = Field(0.0, ge=0, lt=1)
     eta_cutoff: float = Field(0.0, ge=0, lt=1)
     seed: int | None = Field(None, ge=-(2**63), le=2**64 - 1)
-    stop: _Stops | None = None
+    stop: StopStrings | None = None
     """A stop string, or a list of them. The output ends at the first that appears."""
     stop_token_ids: FewTokenIds = empty(list)
     include_stop_str_in_output: bool = False
@@ -72,7 +72,7 @@ class SamplingFields(TransformersFields):
     """Another name for max_tokens."""
     min_new_tokens: Count | None = None
     """Another name for min_tokens."""
-    stop_strings: _Stops | None = None
+    stop_strings: StopStrings | None = None
     """Another name for stop."""
     do_sample: bool | None = None
     """Whether to sample. False is the same as temperature 0."""
@@ -83,8 +83,7 @@ class SamplingFields(TransformersFields):
             self._alias(alias, _ALIASES[alias])
         if self.logit_bias and not all(_TOKEN_KEY.fullmatch(key) for key in self.logit_bias):
             raise refusal("logit_bias", "should have token ids as its keys")
-        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise refusal("min_tokens", f"should be at most {self.max_tokens}, as max_tokens is")
+        self._check_token_counts()
         if self.do_sample and self.temperature == 0:
             raise refusal("do_sample", "is true, but temperature 0 means greedy decoding")
         if self.do_sample is False:
@@ -95,6 +94,10 @@ class SamplingFields(TransformersFields):
     def stops(self) -> list[str]:
         """The stop strings, always as a list."""
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+    def _check_token_counts(self) -> None:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise refusal("min_tokens", f"should be at most {self.max_tokens}, as max_tokens is")
 
     def _alias(self, alias: str, name: str) -> None:
         if (value := getattr(self, alias)) is None:
@@ -125,6 +128,9 @@ class SchedulingFields(Fields):
 
 class GenerationFields(SamplingFields, SchedulingFields):
     """The sampling parameters, together with the fields that only a request can set."""
+
+    fits_max_tokens: ClassVar[bool] = False
+    """Whether a `max_tokens` beyond the context is lowered to fit, and not refused."""
 
     n: int = Field(1, ge=1, le=2**31 - 1)
     """The number of choices to return for each prompt."""

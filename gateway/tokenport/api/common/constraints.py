@@ -14,8 +14,24 @@ from tokenport.text.parsers.reply_parser import ReplyFormat
 from tokenport_adapters.protocol import Grammar
 
 
+class ReplyConstraints(StructureFields, ToolFields):
+    """The fields that say what a chat's reply may be."""
+
+    @property
+    def constrains_calls(self) -> bool:
+        return self.must_call or any(
+            each.strict or each.name in self.input_grammars for each in self.callable
+        )
+
+    @property
+    def constrained_by(self) -> str | None:
+        if self.tools and self.must_call:
+            return "tools"
+        return super().constrained_by or ("tools" if self.tools and self.constrains_calls else None)
+
+
 def reply_format(
-    model: Model, request: ToolFields, prompt: str, continued: str | None, streams_calls: bool
+    model: Model, request: ReplyConstraints, prompt: str, continued: str | None, streams_calls: bool
 ) -> ReplyFormat | None:
     """Return the reply's possible parts, or None for plain text. It may go on with `continued`."""
     reasoning = model.text.reasoning_format
@@ -30,10 +46,8 @@ def reply_format(
             code="unsupported_parameter",
         )
     parallel = request.parallel_tool_calls and not isinstance(request.tool_choice, NamedChoice)
-    is_constrained = request.must_call or any(each.strict for each in request.callable)
-    return ReplyFormat(
-        reasoning, phase, model.text.tool_format, functions, parallel, streams_calls, is_constrained
-    )
+    switches = parallel, streams_calls, request.constrains_calls
+    return ReplyFormat(reasoning, phase, model.text.tool_format, functions, *switches)
 
 
 async def convert_gbnf(model: Model, request: StructureFields, checker: GrammarChecker) -> None:
@@ -60,7 +74,9 @@ def output_grammar(
             each.name: each.schema_ if each.strict or tools.must_call else ANY_OBJECT
             for each in tools.callable
         }
-        start = chat_reply(writer, reply, schemas, start, or_text=not (tools.must_call or start))
+        _check_size(model, sum(map(len, tools.input_grammars.values())), field)
+        or_text = not (tools.must_call or start)
+        start = chat_reply(writer, reply, schemas, start, or_text, tools.input_grammars)
     assert start
     grammar = writer.finish(start, field)
     _check_size(model, len(grammar.lark), field)

@@ -147,15 +147,16 @@ def conversation(
     variables: dict[str, Any],
     tools: list[dict[str, Any]] | None,
     with_images: bool = False,
+    param: str = "messages",
 ) -> ChatInput:
     if not with_images and (urls := image_urls(messages)):
-        message = "Only /v1/chat/completions takes images."
+        message = "This route takes no images."
         raise ApiError(message, next(iter(urls)), code="unsupported_parameter")
     charge_budget()
     size = count_characters([variables, tools]) + sum(each.characters() for each in messages)
     if size > (limit := model.limits.max_text_chars):
-        what = f"messages has {size} characters, with any tools and variables"
-        raise over_limit(what, "max_text_chars", limit, "messages")
+        what = f"{param} has {size} characters, with any tools and variables"
+        raise over_limit(what, "max_text_chars", limit, param)
     written = [message.for_template(_has_short_ids(model)) for message in messages]
     sampled = {at: each.token_ids for at, each in enumerate(messages) if each.token_ids is not None}
     return ChatInput(written, tools or None, variables, sampled)

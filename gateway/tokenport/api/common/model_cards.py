@@ -41,6 +41,7 @@ class ModelCard(Struct, kw_only=True):
     weight_version: str
     context_length: int | None
     defaults: dict[str, Any]
+    aliases: list[str]
     tool_parser: str | None
     """The format in which tool calls are read, if any."""
     reasoning_parser: str | None
@@ -73,6 +74,7 @@ def model_card(target: Target) -> ModelCard:
         weight_version=pool.weight_version,
         context_length=target.model.context_length if deployment.has_been_up else None,
         defaults=defaults.model_dump(exclude_unset=True),
+        aliases=deployment.config.aliases,
         tool_parser=text.tool_parser if text else None,
         reasoning_parser=text.reasoning_parser if text else None,
         replicas=[replica_card(each, deployment) for each in pool.labelled(target.label)],

@@ -1,6 +1,6 @@
 """The request fields that routes of several dialects have."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -16,6 +16,7 @@ from tokenport.params.validation import Fields, refusal
 NonEmpty = Field(min_length=1, fail_fast=True)
 Prompts = str | SomeTokenIds | Annotated[list[str], NonEmpty] | Annotated[list[TokenIds], NonEmpty]
 Tools = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class ModelRequest(Fields):

@@ -1,6 +1,6 @@
 """`response_format` and `structured_outputs`: their types, and what each allows."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -79,6 +79,9 @@ class StructuredOutputs(Fields):
 
 
 class StructureFields(Fields):
+    format_field: ClassVar[str] = "response_format"
+    """What the dialect calls `response_format`."""
+
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
 
@@ -86,7 +89,7 @@ class StructureFields(Fields):
     def structure(self) -> tuple[str, ResponseFormat | StructuredOutputs] | None:
         """The name of the field that constrains the answer, and that field's value."""
         if self.response_format and self.response_format.type != "text":
-            return "response_format", self.response_format
+            return self.format_field, self.response_format
         return ("structured_outputs", self.structured_outputs) if self.structured_outputs else None
 
     @property
@@ -96,6 +99,7 @@ class StructureFields(Fields):
 
     @model_validator(mode="after")
     def _one_structure(self) -> Self:
-        if self.structured_outputs and self.structure and self.structure[0] == "response_format":
-            raise refusal("structured_outputs", "cannot go with response_format; send one of them")
+        if self.structured_outputs and self.structure and self.structure[0] == self.format_field:
+            message = f"cannot go with {self.format_field}; send one of them"
+            raise refusal("structured_outputs", message)
         return self

@@ -1,8 +1,15 @@
 """`tools` and the fields that go with it."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PrivateAttr, ValidatorFunctionWrapHandler, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    PrivateAttr,
+    ValidatorFunctionWrapHandler,
+    model_validator,
+)
 
 from tokenport.errors import shorten
 from tokenport.params.field_types import empty
@@ -11,19 +18,23 @@ from tokenport.params.validation import Fields, refusal, suggestion
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
 
+def _takes_an_object(schema: dict[str, Any]) -> dict[str, Any]:
+    if schema.get("type", "object") != "object":
+        raise ValueError("should be a schema of the type object")
+    return schema
+
+
+ToolName = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.-]{1,128}$")]
+ObjectSchema = Annotated[dict[str, Any], AfterValidator(_takes_an_object)]
+
+
 class Function(Fields):
-    name: str = Field(pattern=r"^[a-zA-Z0-9_.-]{1,128}$")
+    name: ToolName
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: ObjectSchema | None = None
     """A JSON schema of an object."""
     strict: bool = False
     """Enforces the schema under `tool_choice: auto` too."""
-
-    @model_validator(mode="after")
-    def _takes_an_object(self) -> Self:
-        if (self.parameters or {}).get("type", "object") != "object":
-            raise refusal("parameters", "should be a schema of the type object")
-        return self
 
     @property
     def schema_(self) -> dict[str, Any]:
@@ -70,6 +81,11 @@ class ToolFields(Fields):
     tools: Annotated[list[Tool], Field(max_length=512, fail_fast=True)] = empty(list)
     tool_choice: Literal["auto", "none", "required"] | NamedChoice | SomeTools = "auto"
     parallel_tool_calls: bool = True
+
+    @property
+    def input_grammars(self) -> Mapping[str, str]:
+        """The Lark grammar of each tool whose one argument, `input`, must follow one."""
+        return {}
 
     @property
     def callable(self) -> list[Function]:

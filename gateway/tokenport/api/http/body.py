@@ -3,7 +3,7 @@
 import asyncio
 import codecs
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from starlette.requests import Request
@@ -50,6 +50,10 @@ def parse_body(body: bytearray, kind: type[Body], config: Config) -> Body:
     rules = BodyRules(
         config.unknown_fields == "ignore", limits.max_sequences, limits.max_json_objects
     )
+    return validate_body(data, kind, rules)
+
+
+def validate_body(data: dict[str, Any], kind: type[Body], rules: BodyRules | None = None) -> Body:
     try:
         return kind.model_validate(data, context=rules)
     except ValidationError as error:

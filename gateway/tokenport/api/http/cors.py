@@ -7,7 +7,7 @@ from tokenport.state import GatewayState
 
 _METHODS = ["GET", "HEAD", "POST", "DELETE"]
 READABLE_HEADERS = [
-    *("x-request-id", "x-tokenport-approximated", "retry-after", "x-should-retry"),
+    *("x-request-id", "request-id", "x-tokenport-approximated", "retry-after", "x-should-retry"),
     *(
         f"x-ratelimit-{figure}-{what}"
         for figure in ("limit", "remaining", "reset")

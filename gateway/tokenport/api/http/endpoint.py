@@ -12,6 +12,7 @@ from starlette.types import Send
 
 from tokenport.api.http.context import RequestContext
 from tokenport.api.http.disconnect import ClientConnection
+from tokenport.api.http.error_bodies import ErrorBody
 from tokenport.api.http.responses import RawHeaders, ResponseWriter
 from tokenport.errors import ApiError, shutting_down
 from tokenport.params.validation import Fields
@@ -37,16 +38,23 @@ class Handler:
     body_type: type[Fields] | None
     path_params: tuple[str, ...]
     reply_types: tuple[Any, ...]
+    error_type: type[ErrorBody]
 
     @classmethod
-    def of(cls, function: Callable[..., Any], access: Access, is_metered: bool) -> "Handler":
+    def of(
+        cls,
+        function: Callable[..., Any],
+        access: Access,
+        is_metered: bool,
+        error_type: type[ErrorBody],
+    ) -> "Handler":
         signature = inspect.signature(function)
         _, *names = signature.parameters
         body = signature.parameters["request"].annotation if "request" in names else None
         path_params = tuple(name for name in names if name != "request")
         replies = get_args(signature.return_annotation) or (signature.return_annotation,)
         is_limited, is_logged = is_metered and bool(body), access != "open"
-        return cls(function, access, is_limited, is_logged, body, path_params, replies)
+        return cls(function, access, is_limited, is_logged, body, path_params, replies, error_type)
 
 
 class Endpoint:
@@ -65,7 +73,7 @@ class Endpoint:
         context = RequestContext(self.app, state, self._route, scope)
         client = ClientConnection(state, scope, request.receive, send)
         send = send if client.is_watched_by_server else client.send
-        writer = ResponseWriter(context, send, more_headers)
+        writer = ResponseWriter(context, send, more_headers, self.handler.error_type)
         try:
             try:
                 await self._run(request, context, client, writer)
@@ -110,8 +118,7 @@ class Endpoint:
 
     async def _authorize(self, context: RequestContext) -> None:
         """Refuse a request before its body is read, if its key or the gateway's state says so."""
-        authorization = context.headers.get("authorization", "")
-        context.resources.authenticate(authorization, as_admin=self.handler.access == "admin")
+        context.resources.authenticate(context.headers, as_admin=self.handler.access == "admin")
         if self._state.refusing_requests:
             raise shutting_down()
         self._state.start_if_needed()

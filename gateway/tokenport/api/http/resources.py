@@ -1,6 +1,7 @@
 """What one request holds until it ends: its key's limits, a model, adapters and a lease."""
 
 import asyncio
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack
 from time import monotonic
 
@@ -25,17 +26,19 @@ class RequestResources:
         self._state, self._record = state, record
         self.allowed_models: list[str] | None = None
         """The models that the request's key may use, or None for all."""
+        self.approximated: set[str] = set()
+        """The fields and tools that the route accepts without honouring them."""
         self._rate_limit: RequestRateLimit | None = None
         self._pool: Pool | None = None
         self._loras: list[Lora] = []
         self._others: ExitStack | None = None
         self._released = False
 
-    def authenticate(self, authorization: str, as_admin: bool) -> None:
+    def authenticate(self, headers: Mapping[str, str], as_admin: bool) -> None:
         keyring = self._state.keyring
         if as_admin:
-            keyring.check_admin(authorization)
-        elif key := keyring.identify(authorization):
+            keyring.check_admin(headers)
+        elif key := keyring.identify(headers):
             self._record.key, self.allowed_models = key.name, key.models
             self._rate_limit = RequestRateLimit(self._state.limiter, key)
 
@@ -114,6 +117,9 @@ class RequestResources:
     def response_headers(self) -> dict[str, str]:
         """Return the headers that report the key's limits and any approximated fields."""
         headers = self._rate_limit.headers() if self._rate_limit else {}
-        if (lease := self._record.lease) and (approximated := lease.requirements.approximated):
+        lease = self._record.lease
+        if approximated := self.approximated.union(
+            lease.requirements.approximated if lease else ()
+        ):
             headers["x-tokenport-approximated"] = ", ".join(sorted(approximated))
         return headers

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -10,6 +10,7 @@ from msgspec import Struct
 from starlette.types import Send
 
 from tokenport.api.http.context import RequestContext
+from tokenport.api.http.error_bodies import ErrorBody
 from tokenport.api.http.json_writer import PLACEHOLDER, JsonWriter
 from tokenport.api.http.keep_alive import KeepAlive
 from tokenport.api.http.request_log import CLIENT_LEFT
@@ -18,7 +19,7 @@ from tokenport.errors import ApiError
 RawHeaders = Sequence[tuple[bytes, bytes]]
 
 _BODY, _EVENT = "http.response.body", b"data: %b\n\n"
-_ERROR_TYPES = {429: "rate_limit_error", **dict.fromkeys((500, 502, 503, 504), "server_error")}
+_TYPED_EVENT = b"event: %b\n" + _EVENT
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -32,7 +33,14 @@ class EventStream(Struct, frozen=True):
     batches: AsyncGenerator[Any, None]
     render: Callable[[Any], Sequence[object]]
     """A function that turns a batch into its events."""
-    final_events: Callable[[], Sequence[object]] = list
+    final_events: Callable[[], Awaitable[Sequence[object]]] | None = None
+    first_events: Sequence[object] = ()
+    error_events: Callable[[ApiError], Sequence[object]] | None = None
+    """A function that gives the last events of a stream that fails. Default: the error's body."""
+    is_typed: bool = False
+    """Whether each event is named after its `type`, and no `[DONE]` ends the stream."""
+    ping: bytes = b": keep-alive\n\n"
+    """What is sent after a silence."""
 
 
 class TextReply(Struct, frozen=True):
@@ -43,30 +51,16 @@ class TextReply(Struct, frozen=True):
     headers: Mapping[str, str] = {}
 
 
-class ErrorDetail(Struct):
-    message: str
-    type: str
-    param: str | None
-    code: str
-
-
-class ErrorReply(Struct):
-    error: ErrorDetail
-
-
-def error_reply(error: ApiError) -> ErrorReply:
-    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return ErrorReply(ErrorDetail(error.message, kind, error.param, error.code))
-
-
 class ResponseWriter:
     """The one response to a request. It frees the request's resources before the last byte."""
 
-    def __init__(self, context: RequestContext, send: Send, more_headers: RawHeaders) -> None:
+    def __init__(
+        self, context: RequestContext, send: Send, more_headers: RawHeaders, errors: type[ErrorBody]
+    ) -> None:
         self._context, self._send, self._more_headers = context, send, more_headers
-        self.headers = {"x-request-id": context.record.request_id}
-        self._json = JsonWriter()
-        self._has_started = self._is_stream = False
+        self.headers = dict.fromkeys(errors.request_id_headers, context.record.request_id)
+        self._errors, self._json, self._has_started = errors, JsonWriter(), False
+        self._stream: EventStream | None = None
 
     async def write(self, reply: object, status: int = 200) -> None:
         if isinstance(reply, EventStream):
@@ -79,11 +73,12 @@ class ResponseWriter:
             await self._write_whole(parts, "application/json", status)
 
     async def write_error(self, error: ApiError) -> None:
-        content = error_reply(error)
+        content = self._errors.of(error, self._context.record.request_id)
         self._context.record.error = error.code
-        if self._is_stream:
+        if stream := self._stream:
             # No [DONE] follows, so that no client takes half an answer for a whole one.
-            await self._end(_EVENT % self._json.outline(content), error.status)
+            events = stream.error_events(error) if stream.error_events else [content]
+            await self._end_stream(self._outline(events), error.status)
         elif not self._has_started:
             if error.status == 401:
                 self.headers["www-authenticate"] = "Bearer"
@@ -109,14 +104,14 @@ class ResponseWriter:
         await self._end(last, status)
 
     async def _write_stream(self, stream: EventStream) -> None:
-        outline = self._json.outline
         async with aclosing(stream.batches) as batches:
             await self._start(200, dict(_STREAM_HEADERS))
-            self._is_stream = True
-            async with KeepAlive(self._send_comment) as keep_alive:
+            self._stream = stream
+            if stream.first_events:
+                await self._send_parts(await self._json.fill(self._outline(stream.first_events)))
+            async with KeepAlive(self._send_ping) as keep_alive:
                 async for batch in batches:
-                    body = b"".join([_EVENT % outline(event) for event in stream.render(batch)])
-                    if not body:
+                    if not (body := self._outline(stream.render(batch))):
                         continue
                     if comment := keep_alive.pause():
                         await comment
@@ -125,11 +120,24 @@ class ResponseWriter:
                     else:
                         await self._send({"type": _BODY, "body": body, "more_body": True})
                     keep_alive.resume()
-        final = [*map(outline, stream.final_events()), b"[DONE]"]
-        await self._end(b"".join([_EVENT % event for event in final]), 200)
+        body = self._outline(await stream.final_events()) if stream.final_events else b""
+        await self._end_stream(body if stream.is_typed else body + _EVENT % b"[DONE]", 200)
 
-    async def _send_comment(self) -> None:
-        await self._send({"type": _BODY, "body": b": keep-alive\n\n", "more_body": True})
+    def _outline(self, events: Sequence[Any]) -> bytes:
+        outline = self._json.outline
+        if self._stream and self._stream.is_typed:
+            return b"".join([_TYPED_EVENT % (x.type.encode(), outline(x)) for x in events])
+        return b"".join([_EVENT % outline(event) for event in events])
+
+    async def _send_ping(self) -> None:
+        assert self._stream
+        await self._send({"type": _BODY, "body": self._stream.ping, "more_body": True})
+
+    async def _end_stream(self, outline: bytes, status: int) -> None:
+        parts = await self._json.fill(outline)
+        last = parts.pop()
+        await self._send_parts(parts)
+        await self._end(last, status)
 
     async def _send_parts(self, parts: deque[bytes]) -> None:
         while parts:

@@ -16,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from tokenport.api.http.context import RequestContext
 from tokenport.api.http.endpoint import Access, Endpoint, Handler
+from tokenport.api.http.error_bodies import ErrorBody, ErrorReply
 from tokenport.errors import ApiError, shorten
 from tokenport.params.validation import suggestion
 
@@ -30,6 +31,7 @@ class GatewayRoute(APIRoute):
 
     access: ClassVar[Access] = "key"
     is_metered: ClassVar[bool] = True
+    error_type: ClassVar[type[ErrorBody]] = ErrorReply
     endpoint: "_FastApiEndpoint"
     methods: set[str]
 
@@ -38,7 +40,8 @@ class GatewayRoute(APIRoute):
             options["name"] = options["operation_id"] = endpoint.__name__
             options["summary"] = inspect.getdoc(endpoint)
             options["responses"] = _ERROR_RESPONSES
-            endpoint = _FastApiEndpoint(Handler.of(endpoint, self.access, self.is_metered))
+            handler = Handler.of(endpoint, self.access, self.is_metered, self.error_type)
+            endpoint = _FastApiEndpoint(handler)
         super().__init__(path, endpoint, **options)
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -101,26 +104,33 @@ def include_routers(app: FastAPI, routers: Iterable[APIRouter]) -> None:
             route_class_override=type(route),
             **options,
         )
-    _refuse_unknown_paths(app, [route.path_format for route in routes])
+    _refuse_unknown_paths(app, {route.path_format: route.error_type for route in routes})
 
 
-def _refuse_unknown_paths(app: FastAPI, known: list[str]) -> None:
+def _refuse_unknown_paths(app: FastAPI, known: dict[str, type[ErrorBody]]) -> None:
+    """Answer with a 404, in the dialect of the route that the path is under."""
+
     async def refuse(context: RequestContext) -> None:
-        path = context.scope["path"].removeprefix(context.scope.get("root_path", ""))
+        path = _path_of(context.scope)
         message = f"There is no route '{shorten(path)}'.{suggestion(path, known)}"
         raise ApiError(message, code="route_not_found", status=404)
 
-    endpoint = Endpoint(
-        app, replace(Handler.of(refuse, "open", False), is_logged=True), "unknown", None
-    )
+    handler = replace(Handler.of(refuse, "open", False, ErrorReply), is_logged=True)
 
     async def not_found(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            await endpoint.serve(Request(scope, receive), send)
+            path = _path_of(scope)
+            above = (kind for each, kind in known.items() if path.startswith(f"{each}/"))
+            own = replace(handler, error_type=next(above, ErrorReply))
+            await Endpoint(app, own, "unknown", None).serve(Request(scope, receive), send)
         else:
             await app.router.not_found(scope, receive, send)
 
     app.router.default = not_found
+
+
+def _path_of(scope: Scope) -> str:
+    return str(scope["path"].removeprefix(scope.get("root_path", "")))
 
 
 class _FastApiEndpoint:

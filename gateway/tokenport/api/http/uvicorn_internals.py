@@ -14,7 +14,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tokenport.api.http.body import ARRIVED_KEY
 from tokenport.api.http.disconnect import CLOSED_KEY
-from tokenport.api.http.responses import error_reply
+from tokenport.api.http.error_bodies import ErrorReply
 from tokenport.errors import ApiError, headers_too_large, request_timeout
 from tokenport.state import GatewayState
 
@@ -88,7 +88,7 @@ class GatewayProtocol(HttpToolsProtocol):
         if self._is_answering or self.transport.is_closing():
             self.transport.close()
             return
-        body = msgspec.json.encode(error_reply(error))
+        body = msgspec.json.encode(ErrorReply.of(error))
         head = (
             f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}\r\nconnection: close\r\n"
             f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"

@@ -1,16 +1,13 @@
 """POST /v1/chat/completions"""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 from fastapi import APIRouter
-from msgspec.structs import replace
 
-from tokenport.api.common.constraints import convert_gbnf, output_grammar, reply_format
+from tokenport.api.common.chat_plan import NeutralChat, plan_chat
 from tokenport.api.common.examples import QUESTION
-from tokenport.api.common.image_inputs import read_images
-from tokenport.api.common.messages import conversation, image_urls, new_call_id
+from tokenport.api.common.messages import image_urls, new_call_id
 from tokenport.api.http.context import RequestContext
 from tokenport.api.http.json_writer import lazy_list
 from tokenport.api.http.responses import EventStream
@@ -19,15 +16,8 @@ from tokenport.api.openai import replies
 from tokenport.api.openai.requests import ChatRequest
 from tokenport.api.openai.responder import Responder
 from tokenport.errors import ApiError
-from tokenport.generation.inputs.conversations import ConversationEncoder
-from tokenport.generation.inputs.prompts import chat_prompt, expand_images
-from tokenport.generation.limits import check_alternatives, check_sequences
 from tokenport.generation.output_processor import Delta
-from tokenport.generation.plan import Plan
-from tokenport.generation.prepare import prepare
-from tokenport.media.images import InputImage
 from tokenport.models.model import Model
-from tokenport.models.target import Target
 from tokenport.text.parsers.tool_parser import ToolCallDelta
 
 router = APIRouter(route_class=GatewayRoute, tags=["OpenAI"])
@@ -45,47 +35,25 @@ async def chat(
 ) -> replies.ChatCompletion | EventStream:
     """Write the next message of a conversation."""
     target = await context.resources.acquire_model(request.model)
-    urls, config = image_urls(request.messages), context.state.config
-    images: list[InputImage] = []
-    if urls:
-        (images,) = await read_images(target.model, [(urls, request)], config, "messages")
-    await convert_gbnf(target.model, request, context.state.grammars)
-    work = partial(_plan, target, request, images)
-    blocks = bool(request.constrained_by or images)
-    plan = await context.preprocess(target.model, work, request.candidates, blocks)
-    if plan.output.grammar:
-        await context.state.grammars.check(plan.output.grammar)
+    plan = await plan_chat(context, target, _neutral(target.model, request))
     lease = await context.resources.admit(target, plan.jobs_to_admit, request.weight_version)
     return await ChatResponder(target, request, plan, lease).respond()
 
 
-def _plan(target: Target, request: ChatRequest, images: list[InputImage]) -> Plan:
-    model = target.model
-    check_alternatives(request.top_logprobs, model.limits, "top_logprobs")
-    check_alternatives(request.prompt_logprobs, model.limits, "prompt_logprobs")
-    check_sequences(request.candidates, model.limits, "n")
-    tools = [tool.for_template() for tool in request.tools]
-    chat = conversation(
-        model, request.messages, _template_variables(model, request), tools, with_images=True
-    )
-    must_fit = request.truncate_prompt_tokens is None
-    tokens = ConversationEncoder(model, chat, "messages", must_fit).tokens(request.ending)
-    prompt = chat_prompt(model, tokens.ids, "messages", request.add_special_tokens)
-    prompt = expand_images(model, prompt, images)
-    output = request.output_options(request.top_logprobs if request.logprobs else None)
-    continued = chat.messages[-1]["content"] if request.continue_final_message else None
+def _neutral(model: Model, request: ChatRequest) -> NeutralChat:
     asked = request.stream_tool_calls
-    streams_calls = request.stream and (
-        model.defaults.stream_tool_calls if asked is None else asked
+    streams_calls = model.defaults.stream_tool_calls if asked is None else asked
+    return NeutralChat(
+        fields=request,
+        constraints=request,
+        messages=request.messages,
+        image_urls=image_urls(request.messages),
+        variables=_template_variables(model, request),
+        ending=request.ending,
+        output=request.output_options(request.top_logprobs if request.logprobs else None),
+        streams_calls=request.stream and streams_calls,
+        add_special_tokens=request.add_special_tokens,
     )
-    reply = reply_format(model, request, tokens.last_text, continued, streams_calls)
-    is_thinking = reply and reply.phase == "thinking"
-    if (field := request.constrained_by) and continued and not is_thinking:
-        message = f"{field} holds for a whole message, so it cannot go on with one that has begun."
-        raise ApiError(message, "continue_final_message")
-    grammar = output_grammar(model, request, reply)
-    output = replace(output, reply=reply, grammar=grammar, lora=target.lora_key)
-    return prepare(model, [prompt], request, output, model.context_length)
 
 
 def _template_variables(model: Model, request: ChatRequest) -> dict[str, Any]:

@@ -4,14 +4,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from tokenport.api.common.constraints import ReplyConstraints
 from tokenport.api.common.messages import Messages
 from tokenport.api.common.request_fields import (
     EngineRequest,
     Prompts,
+    ReasoningEffort,
     TemplateFields,
 )
 from tokenport.api.common.structured_outputs import StructureFields
-from tokenport.api.common.tools import ToolFields
 from tokenport.generation.plan import OutputOptions
 from tokenport.params.field_types import (
     Count,
@@ -95,7 +96,7 @@ class CompletionRequest(GenerationRequest):
     suffix: Unavailable = None
 
 
-class ChatRequest(GenerationRequest, TemplateFields, ToolFields):
+class ChatRequest(GenerationRequest, TemplateFields, ReplyConstraints):
     messages: Messages
     logprobs: bool = False
     top_logprobs: Count = 0
@@ -106,22 +107,11 @@ class ChatRequest(GenerationRequest, TemplateFields, ToolFields):
     function_call: Unavailable = None
     modalities: Unavailable = None
     audio: Unavailable = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
-    )
+    reasoning_effort: ReasoningEffort | None = None
     """How much the model should think, for a chat template that reads it."""
     verbosity: Unavailable = None
     web_search_options: Unavailable = None
     prediction: Ignored = None
-
-    @property
-    def constrained_by(self) -> str | None:
-        if not self.tools:
-            return super().constrained_by
-        if self.must_call:
-            return "tools"
-        is_strict = any(function.strict for function in self.callable)
-        return super().constrained_by or ("tools" if is_strict else None)
 
     @model_validator(mode="after")
     def _alternatives_need_logprobs(self) -> Self:

@@ -109,7 +109,7 @@ class Responder(ABC, Generic[Reply]):
             chunks += new
         return chunks
 
-    def _usage_chunk(self) -> list[Reply]:
+    async def _usage_chunk(self) -> list[Reply]:
         if not self.request.stream_options.include_usage:
             return []
         last = self.envelope([])

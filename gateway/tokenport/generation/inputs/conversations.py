@@ -4,15 +4,20 @@ Each such turn follows the very prompt that it was sampled after. Only the segme
 are written by the template, so one that rewrites earlier turns cannot change their tokens.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tokenport.errors import ApiError, over_limit
+from tokenport.generation.inputs.carried_ids import CarriedIds
 from tokenport.generation.inputs.prompts import check_size, check_text_tokens, too_long
 from tokenport.models.model import Model
+from tokenport.text.budget import charge_budget
 from tokenport.text.chat.assistant_mask import AssistantTurns
 from tokenport.text.chat.renderer import ChatInput
+from tokenport.text.chat.turn_cache import EncodedTurn, TurnKeys
 from tokenport.text.chat.turn_placeholder import TurnPlaceholder
 from tokenport.text.parsers.matching import ids_match_message
 from tokenport.text.tokenizer.base import Encoding, Text
@@ -32,18 +37,32 @@ class ConversationTokens(Struct, frozen=True):
 class ConversationEncoder:
     """A single-use encoder that applies the chat template and keeps the turns' sampled ids."""
 
-    def __init__(self, model: Model, conversation: ChatInput, param: str, must_fit: bool) -> None:
-        self._model, self._conversation = model, conversation
+    def __init__(
+        self,
+        model: Model,
+        conversation: ChatInput,
+        param: str,
+        must_fit: bool,
+        carried: Mapping[int, CarriedIds] = {},
+        cache_salt: str | None = None,
+    ) -> None:
+        """`carried` has ids for further messages, which are used only where they still fit.
+
+        With a `cache_salt`, even an empty one, the model's cache of turns is used.
+        """
+        self._model, self._conversation, self._carried = model, conversation, carried
         self._param, self._must_fit = param, must_fit
+        self._salt, self._escaped = cache_salt, conversation
         self._ids: list[int] = []
         self._mask: list[int] = []
-        self._previous: TurnPlaceholder | None = None
+        self._last = -1
+        self._placeholder: TurnPlaceholder | None = None
         self._characters = 0
 
     def tokens(self, ending: Ending, masked: bool = False) -> ConversationTokens:
-        conversation, chat = self._conversation, self._model.text.chat
         self._check_nothing_is_dropped(ending == "prompt")
         self._encode_sampled_turns(masked)
+        conversation, chat = self._conversation, self._model.text.chat
         if ending == "open" and len(conversation.messages) - 1 in conversation.sampled:
             return self._continue_last_turn()
         whole = self._after_previous(conversation)
@@ -74,26 +93,64 @@ class ConversationEncoder:
 
     def _encode_sampled_turns(self, masked: bool) -> None:
         """Encode up to the end of the last turn that came with its ids."""
-        if not (sampled := self._conversation.sampled):
+        if not ((given := self._conversation.sampled) or self._carried):
             return
         self._check_limits()
-        model_text = self._model.text
-        escaped = model_text.chat.escaped(self._conversation)
-        for index, ids in sampled.items():
-            text = model_text.chat.render(self._after_previous(escaped.before(index)), True)
-            prompt = self._add_segment(text, index, True, masked).string
-            where = f"{self._param}[{index}].token_ids"
-            self._model.check_ids(ids, where)
-            if not ids_match_message(ids, self._conversation.messages[index], prompt, model_text):
-                raise ApiError(
-                    f"{where} do not spell that message's text and tool calls. To send a message "
-                    "that was changed, or that another model wrote, remove its token_ids.",
-                    where,
-                    code="token_ids_mismatch",
-                )
-            self._ids += ids
-            self._mask += [int(masked)] * len(ids)
-            self._previous = TurnPlaceholder(model_text, escaped, index)
+        # It grows by the carried ids that turn out to fit.
+        sampled = dict(given)
+        self._conversation = replace(self._conversation, sampled=sampled)
+        self._escaped = self._model.text.chat.escaped(self._conversation)
+        keys = None if self._salt is None else TurnKeys(self._conversation, self._salt)
+        for index in sorted({*given, *self._carried}):
+            charge_budget()
+            key = keys.key_of(index, given.get(index, self._carried.get(index))) if keys else None
+            # The first segment is left out, since templates write today's date there.
+            if (ids := self._add_turn(index, masked, key if self._last >= 0 else None)) is not None:
+                sampled[index] = ids
+                self._ids += ids
+                self._mask += [int(masked)] * len(ids)
+                self._last, self._placeholder = index, None
+
+    def _add_turn(self, index: int, masked: bool, key: bytes | None) -> list[int] | None:
+        """Add the segment before a turn and return the turn's ids, if they fit its text."""
+        if key and not masked and (known := self._model.turns.get(key)):
+            self._count_characters(known.characters)
+            self._add_ids(known.segment, masked)
+            self._mask += [0] * len(known.segment)
+            return None if known.ids is None else list(known.ids)
+        start, characters = len(self._ids), self._characters
+        text = self._model.text.chat.render(self._after_previous(self._escaped.before(index)), True)
+        if (ids := self._checked_ids(index, text.string)) is not None:
+            self._add_segment(text, index, True, masked)
+        if key:
+            turn = EncodedTurn(self._ids[start:], self._characters - characters, ids)
+            self._model.turns.put(key, turn)
+        return ids
+
+    @property
+    def _previous(self) -> TurnPlaceholder | None:
+        """The placeholder of the last turn so far that has its ids."""
+        if self._last >= 0 and not self._placeholder:
+            self._placeholder = TurnPlaceholder(self._model.text, self._escaped, self._last)
+        return self._placeholder
+
+    def _checked_ids(self, index: int, prompt: str) -> list[int] | None:
+        """Return a message's ids, or None if it was edited since they were carried with it."""
+        conversation, model_text = self._conversation, self._model.text
+        message = conversation.messages[index]
+        if (ids := conversation.sampled.get(index)) is None:
+            ids = self._carried[index].ids_for(message, self._model)
+            return ids if ids and ids_match_message(ids, message, prompt, model_text) else None
+        where = f"{conversation.place(index, self._param)}.token_ids"
+        self._model.check_ids(ids, where)
+        if not ids_match_message(ids, message, prompt, model_text):
+            raise ApiError(
+                f"{where} do not spell that message's text and tool calls. To send a message "
+                "that was changed, or that another model wrote, remove its token_ids.",
+                where,
+                code="token_ids_mismatch",
+            )
+        return ids
 
     def _check_limits(self) -> None:
         model, sampled = self._model, self._conversation.sampled
@@ -103,7 +160,7 @@ class ConversationEncoder:
             error.message += " Raise it, or leave token_ids out of the oldest messages."
             raise error
         if self._must_fit and (count := sum(map(len, sampled.values()))) > model.context_length:
-            raise too_long(model, self._param, f"has at least {count} tokens")
+            raise too_long(model, self._param, count)
 
     def _after_previous(self, conversation: ChatInput) -> ChatInput:
         return self._previous.put_into(conversation) if self._previous else conversation
@@ -111,14 +168,23 @@ class ConversationEncoder:
     def _add_segment(self, text: Text, end: int, prompted: bool, masked: bool) -> Text:
         segment, encoding = self._encode(text, spans=masked)
         count = len(encoding.ids)
-        self._ids += encoding.ids
+        self._add_ids(encoding.ids, masked)
+        self._mask += self._assistant_mask(text, end, prompted, encoding) if masked else [0] * count
+        return segment
+
+    def _add_ids(self, ids: Sequence[int], masked: bool) -> None:
+        self._ids += ids
         if not self._must_fit:
             check_text_tokens(self._model, len(self._ids), self._param)
         elif masked and len(self._ids) > self._model.context_length:
             # Now, since the mask takes far longer than the tokens did.
-            raise too_long(self._model, self._param, f"has at least {len(self._ids)} tokens")
-        self._mask += self._assistant_mask(text, end, prompted, encoding) if masked else [0] * count
-        return segment
+            raise too_long(self._model, self._param, len(self._ids))
+
+    def _count_characters(self, count: int) -> None:
+        self._characters += count
+        if self._characters > (limit := self._model.limits.max_text_chars):
+            what = f"{self._param} has {self._characters} characters or more"
+            raise over_limit(what, "max_text_chars", limit, self._param)
 
     def _encode(self, text: Text, spans: bool) -> tuple[Text, Encoding]:
         """Encode the text after the previous turn, less an end token that the turn has."""
@@ -126,17 +192,11 @@ class ConversationEncoder:
         previous = self._previous
         segment = previous.what_follows(text, self._turn_has_ended()) if previous else text
         check_size(model, segment.string, self._param, self._must_fit)
-        self._characters += len(segment.string)
-        if self._characters > (limit := model.limits.max_text_chars):
-            what = f"{self._param} has {self._characters} characters or more"
-            raise over_limit(what, "max_text_chars", limit, self._param)
+        self._count_characters(len(segment.string))
         if not previous:
             return segment, model_text.tokenizer.encode(segment, spans)
         encoding = model_text.tokenizer.encode_following(segment, spans)
-        piece, last = (
-            model_text.tokenizer.vocabulary.piece,
-            self._conversation.sampled[previous.index],
-        )
+        piece, last = model.vocabulary.piece, self._conversation.sampled[previous.index]
         # A token that opens the next turn is needed, unless it is the one that the model wrote.
         ends = model_text.end_of_turn_ids - model_text.next_turn_ids.difference(last[-1:])
         first = next((at for at, token in enumerate(encoding.ids) if piece(token).strip()), None)

@@ -34,7 +34,8 @@ def with_lengths(
     fewest = max(fields.min_tokens, min_length - length)
     if (most := _requested_max_tokens(model, job, param, request)) is None:
         if (room := model.context_length - length) == 0:
-            raise too_long(model, param, f"has {length} tokens and leaves no room for a reply")
+            problem = f"has {length} tokens and leaves no room for a reply"
+            raise too_long(model, param, length + 1, problem)
         if fields.max_tokens is None and (fields.max_length or 0) > length:
             default = (fields.max_length or 0) - length
         most = min(max(default if fields.max_tokens is None else fields.max_tokens, fewest), room)
@@ -77,6 +78,9 @@ def _requested_max_tokens(
         if most is None or request.max_length - length < most:
             most, name = request.max_length - length, "the room under max_length"
     if most is not None and length + most > model.context_length:
+        if request.fits_max_tokens:
+            return (model.context_length - length) or None
         before = "starts the decoder with 1 token" if job.encoder else f"has {length} tokens"
-        raise too_long(model, param, f"{before} and {name} is {most}, together {length + most}")
+        problem = f"{before} and {name} is {most}, together {length + most}"
+        raise too_long(model, param, length + most, problem)
     return most

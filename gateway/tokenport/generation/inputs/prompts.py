@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from tokenport.errors import ApiError, over_limit
+from tokenport.errors import ApiError, PromptTooLong, over_limit
 from tokenport.media.images import InputImage
 from tokenport.models.model import Model
 from tokenport.text.budget import charge_budget
@@ -77,7 +77,7 @@ def check_size(model: Model, string: str, param: str, must_fit: bool) -> None:
     """Refuse at once a text that would take long to tokenise only to be refused then."""
     fewest = len(string) // model.vocabulary.longest_piece
     if must_fit and fewest > model.context_length:
-        raise too_long(model, param, f"has at least {fewest} tokens")
+        raise too_long(model, param, fewest)
     if len(string) > (limit := model.limits.max_text_chars):
         raise over_limit(f"{param} has {len(string)} characters", "max_text_chars", limit, param)
     charge_budget()
@@ -87,7 +87,7 @@ def check_size(model: Model, string: str, param: str, must_fit: bool) -> None:
         model, string, model.context_length if must_fit else _most_tokens(model)
     )
     if must_fit and fewest > model.context_length:
-        raise too_long(model, param, f"has at least {fewest} tokens")
+        raise too_long(model, param, fewest)
     check_text_tokens(model, fewest, param)
 
 
@@ -120,7 +120,7 @@ def _count_in_slices(model: Model, string: str, most: int) -> int:
 
 def check_fits(model: Model, ids: list[int], param: str) -> None:
     if len(ids) > model.context_length:
-        raise too_long(model, param, f"has {len(ids)} tokens")
+        raise too_long(model, param, len(ids), f"has {len(ids)} tokens")
     charge_budget(len(ids))
     model.check_ids(ids, param)
 
@@ -134,6 +134,7 @@ def start_token(model: Model, param: str) -> int:
     return candidates[0]
 
 
-def too_long(model: Model, param: str, problem: str) -> ApiError:
-    message = f"{param} {problem}, but the model's context length is {model.context_length}."
-    return ApiError(message, param, code="context_length_exceeded")
+def too_long(model: Model, param: str, tokens: int, problem: str = "") -> ApiError:
+    problem, limit = problem or f"has at least {tokens} tokens", model.context_length
+    message = f"{param} {problem}, but the model's context length is {limit}."
+    return PromptTooLong(message, param, tokens, limit)

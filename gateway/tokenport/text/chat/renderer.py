@@ -1,6 +1,6 @@
 """Rendering of a conversation into a prompt with the model's chat template."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -33,6 +33,11 @@ class ChatInput(Struct, frozen=True):
 
     It is empty if they are not escaped yet.
     """
+    places: Sequence[str] = ()
+    """Each message's place in the request, for a dialect that lists them in another way."""
+
+    def place(self, index: int, param: str) -> str:
+        return self.places[index] if self.places else f"{param}[{index}]"
 
     def before(self, index: int) -> "ChatInput":
         """Return a copy with only the messages before `index`."""
@@ -96,8 +101,10 @@ class ChatRenderer:
         )
         if part := next(skeleton.missing_from(text, conversation.sampled), None):
             role = conversation.messages[part.message]["role"]
+            place = conversation.place(part.message, param)
+            place += f" (its {part.name})" if conversation.places else f".{part.name}"
             raise ApiError(
-                f"This model's chat template would drop {param}[{part.message}].{part.name}: it "
+                f"This model's chat template would drop {place}: it "
                 f"writes none for a message of the role {role} in that place. Move or remove it, "
                 "or set the model's chat_template in the server's config to one that writes it.",
                 param,
@@ -116,7 +123,7 @@ class ChatRenderer:
             return conversation
         parts = [conversation.messages, conversation.tools, dict(conversation.variables)]
         messages, tools, variables = self._escape(parts, mark := new_mark())
-        return ChatInput(messages, tools, variables, conversation.sampled, mark)
+        return replace(conversation, messages=messages, tools=tools, variables=variables, mark=mark)
 
     def render_unfinished(self, conversation: ChatInput) -> Text:
         """Render up to the end of the last message's content, for `continue_final_message`."""

@@ -1,9 +1,8 @@
 """Grammar expressions for a string that is not escaped, and so ends at a marker."""
 
 import re
-from contextlib import suppress
 
-from tokenport.text.grammar.marker_regex import escape, none_of
+from tokenport.text.grammar.marker_regex import class_without, escape, none_of
 from tokenport.text.grammar.spellings import SpellingWriter
 from tokenport.text.json_schema import Schema, UnreadableSchema
 
@@ -32,7 +31,6 @@ _FORMATS = {
     "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
 }
 _ATOM = re.compile(r"\[(?:\\.|[^\]\\])+\]|\\.|\.")
-_NEGATED = {".": r"[^\n]", r"\S": r"[^\s]", r"\W": r"[^\w]", r"\D": r"[^\d]"}
 
 
 def bare_string(
@@ -75,25 +73,10 @@ def _shapes(schema: Schema, stop: str) -> list[str]:
         shapes.append(f"({_FORMATS[schema['format']]})")
     if pattern := schema.get("pattern"):
         body = re.sub(r"\A\^|(?<!\\)\$\Z", "", pattern)
-        body = _ATOM.sub(lambda atom: _less(atom[0], stop), body)
+        body = _ATOM.sub(lambda atom: class_without(atom[0], stop), body)
         before, after = "" if pattern[0] == "^" else free, "" if pattern[-1] == "$" else free
         shapes.append(f"{before}({body}){after}")
     return shapes
-
-
-def _less(atom: str, character: str) -> str:
-    """Return a class of characters without one of them."""
-    atom = _NEGATED.get(atom, atom)
-    if atom.startswith("[^"):
-        members = re.sub(r"\A-", r"\\-", atom[2:])
-        return f"[^{escape(character)}{members}"
-    with suppress(re.error):
-        if atom[0] == "[" and (matches := re.compile(atom).fullmatch)(character):
-            others = [each for each in map(chr, range(1, 128)) if each != character]
-            if matches("é") and matches("中"):
-                return none_of([character, *(each for each in others if not matches(each))])
-            return f"[{escape(''.join(filter(matches, others)) or character)}]"
-    return atom
 
 
 def _step(marker: str) -> str:

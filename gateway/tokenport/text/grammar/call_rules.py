@@ -8,6 +8,7 @@ from tokenport.text.grammar.element_rules import ElementRules
 from tokenport.text.grammar.literal_rules import LiteralRules
 from tokenport.text.grammar.marker_regex import escape
 from tokenport.text.grammar.spellings import SpellingWriter
+from tokenport.text.grammar.text_input import text_input
 from tokenport.text.json_schema import Schema, UnreadableSchema
 from tokenport.text.parsers.call_syntax import CallSpelling, is_marker
 
@@ -24,8 +25,9 @@ class CallRules:
         form: ToolFormat,
         functions: Mapping[str, Schema],
         parallel: bool,
+        input_grammars: Mapping[str, str],
     ) -> None:
-        self._spellings, self._form = spellings, form
+        self._spellings, self._form, self._input_grammars = spellings, form, input_grammars
         self._arguments = {name: self._arguments_of(name, each) for name, each in functions.items()}
         self._call = self._call_in(form.calls)
         more = f"({spellings.spell(form.separator)} {self._call})*" * (parallel and form.parallel)
@@ -71,17 +73,23 @@ class CallRules:
         return self._spellings.writer.rule(" | ".join(choices))
 
     def _arguments_of(self, name: str, schema: Schema) -> str:
+        try:
+            if name in self._input_grammars:
+                return text_input(self._spellings, self._form, self._input_grammars[name])
+            return self._arguments_with(schema)
+        except UnreadableSchema as error:
+            what = "grammar" if name in self._input_grammars else "schema"
+            message = f"The {what} of the tool '{name}' cannot be enforced: {error}."
+            raise ApiError(message, "tools", code="invalid_grammar") from None
+
+    def _arguments_with(self, schema: Schema) -> str:
         if self._form.syntax == "json":
             is_empty = schema.get("additionalProperties") is False and not schema.get("properties")
             # Write empty arguments as a literal, or a weak model fills the braces with whitespace.
             is_literal = is_empty and "patternProperties" not in schema
             return '"{}"' if is_literal else self._spellings.writer.schema(schema)
         rules = ElementRules if self._form.syntax == "elements" else LiteralRules
-        try:
-            return rules(self._spellings, self._form, schema).write()
-        except UnreadableSchema as error:
-            message = f"The schema of the tool '{name}' cannot be enforced: {error}."
-            raise ApiError(message, "tools", code="invalid_grammar") from None
+        return rules(self._spellings, self._form, schema).write()
 
 
 def _longest_word(start: str) -> str:

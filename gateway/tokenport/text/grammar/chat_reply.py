@@ -18,15 +18,17 @@ def chat_reply(
     functions: Mapping[str, Schema],
     answer: str | None = None,
     or_text: bool = False,
+    input_grammars: Mapping[str, str] = {},
 ) -> str:
     """Return an expression for calls of the functions, or else for the `answer` expression.
 
-    With `or_text`, any text may come before the calls, or stand alone.
+    With `or_text`, any text may come before the calls, or stand alone. A function that has one of
+    the `input_grammars` takes just a string, `input`, that follows it.
     """
     spellings, form = SpellingWriter(writer, reply.spellings), reply.reasoning or _NO_REASONING
     calls = None
     if reply.tools and functions:
-        calls = CallRules(spellings, reply.tools, functions, reply.parallel)
+        calls = CallRules(spellings, reply.tools, functions, reply.parallel, input_grammars)
     bodies = _in_messages if form.message_start else _in_one_part
     body = writer.rule(" | ".join(bodies(spellings, reply, form, calls, answer, or_text)))
     if not reply.reasoning or reply.phase == "answering":

@@ -1,9 +1,12 @@
 """Regexes for text that does not contain a marker, in a syntax without complement or look-ahead."""
 
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 
 _END = None
+_NEGATED = {".": r"[^\n]", r"\S": r"[^\s]", r"\W": r"[^\w]", r"\D": r"[^\d]"}
 _Edges = dict[str, dict[str | None, str]]
 
 
@@ -57,6 +60,22 @@ def _add(edges: dict[str | None, str], target: str | None, regex: str) -> None:
         edges[target] = regex
     else:
         edges[target] = f"({known}|{regex})" if known else f"({regex})?"
+
+
+def class_without(atom: str, characters: str) -> str:
+    """Return a class of characters without some, unless it has no others."""
+    atom = _NEGATED.get(atom, atom)
+    if atom.startswith("[^"):
+        members = re.sub(r"\A-", r"\\-", atom[2:])
+        return f"[^{escape(characters)}{members}"
+    with suppress(re.error):
+        if any(map(matches := re.compile(atom).fullmatch, characters)):
+            others = [each for each in map(chr, range(128)) if each not in characters]
+            if matches("é") and matches("中"):
+                return none_of([*characters, *(each for each in others if not matches(each))])
+            if kept := "".join(filter(matches, others)):
+                return f"[{escape(kept)}]"
+    return atom
 
 
 def none_of(characters: Iterable[str]) -> str:

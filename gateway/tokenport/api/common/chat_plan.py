@@ -1,0 +1,104 @@
+"""A chat request in the form that every dialect translates to, and its way to a plan."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tokenport.api.common.constraints import (
+    ReplyConstraints,
+    convert_gbnf,
+    output_grammar,
+    reply_format,
+)
+from tokenport.api.common.image_inputs import read_images
+from tokenport.api.common.messages import Message, conversation
+from tokenport.api.http.context import RequestContext
+from tokenport.errors import ApiError
+from tokenport.generation.inputs.carried_ids import CarriedIds
+from tokenport.generation.inputs.conversations import ConversationEncoder, Ending
+from tokenport.generation.inputs.prompts import Prompt, chat_prompt, expand_images
+from tokenport.generation.limits import check_alternatives, check_sequences
+from tokenport.generation.plan import OutputOptions, Plan
+from tokenport.generation.prepare import prepare
+from tokenport.media.images import InputImage
+from tokenport.models.model import Model
+from tokenport.models.target import Target
+from tokenport.params.sampling_fields import GenerationFields
+
+
+class NeutralChat(Struct, frozen=True):
+    fields: GenerationFields
+    constraints: ReplyConstraints
+    messages: list[Message]
+    image_urls: dict[str, str]
+    """The messages' images in order, each under its place in the request."""
+    variables: dict[str, Any]
+    """Further variables for the chat template."""
+    ending: Ending
+    output: OutputOptions
+    streams_calls: bool
+    add_special_tokens: bool = False
+    param: str = "messages"
+    places: Sequence[str] = ()
+    """Each message's place in the request, unless that is its index in `param`."""
+    carried: Mapping[int, CarriedIds] = {}
+    """The ids that came with the reasoning of assistant messages, by the message's index."""
+
+
+async def plan_chat(context: RequestContext, target: Target, chat: NeutralChat) -> Plan:
+    model, grammars = target.model, context.state.grammars
+    images = await _images(context, model, chat) if chat.image_urls else []
+    await convert_gbnf(model, chat.constraints, grammars)
+    blocks = bool(chat.constraints.constrained_by or images)
+    work = partial(_plan, target, chat, images)
+    plan = await context.preprocess(model, work, chat.fields.candidates, blocks)
+    if plan.output.grammar:
+        await grammars.check(plan.output.grammar)
+    return plan
+
+
+async def count_prompt_tokens(context: RequestContext, model: Model, chat: NeutralChat) -> int:
+    """Return the length of the chat's prompt, which need not fit the context."""
+    images = await _images(context, model, chat)
+    work = partial(_prompt, model, chat, images, must_fit=False)
+    prompt, _ = await context.preprocess(model, work, blocks=bool(images))
+    return len(prompt.ids)
+
+
+async def _images(context: RequestContext, model: Model, chat: NeutralChat) -> list[InputImage]:
+    prompts = [(chat.image_urls, chat.fields)]
+    return (await read_images(model, prompts, context.state.config, chat.param))[0]
+
+
+def _plan(target: Target, chat: NeutralChat, images: list[InputImage]) -> Plan:
+    model, fields, constraints = target.model, chat.fields, chat.constraints
+    check_alternatives(chat.output.logprobs, model.limits, "top_logprobs")
+    check_alternatives(chat.output.prompt_logprobs, model.limits, "prompt_logprobs")
+    check_sequences(fields.candidates, model.limits, "n")
+    prompt, last_text = _prompt(model, chat, images, fields.truncate_prompt_tokens is None)
+    continued = chat.messages[-1].for_template(False)["content"] if chat.ending == "open" else None
+    reply = reply_format(model, constraints, last_text, continued, chat.streams_calls)
+    is_thinking = reply and reply.phase == "thinking"
+    if (field := constraints.constrained_by) and continued and not is_thinking:
+        message = f"{field} holds for a whole message, so it cannot go on with one that has begun."
+        raise ApiError(message, chat.places[-1] if chat.places else "continue_final_message")
+    grammar = output_grammar(model, constraints, reply)
+    output = replace(chat.output, reply=reply, grammar=grammar, lora=target.lora_key)
+    return prepare(model, [prompt], fields, output, model.context_length)
+
+
+def _prompt(
+    model: Model, chat: NeutralChat, images: list[InputImage], must_fit: bool
+) -> tuple[Prompt, str]:
+    """Return the prompt, and the end of its text."""
+    tools = [tool.for_template() for tool in chat.constraints.tools]
+    given = conversation(model, chat.messages, chat.variables, tools, True, chat.param)
+    given = replace(given, places=chat.places)
+    salt = chat.fields.cache_salt
+    encoder = ConversationEncoder(model, given, chat.param, must_fit, chat.carried, salt)
+    tokens = encoder.tokens(chat.ending)
+    prompt = chat_prompt(model, tokens.ids, chat.param, chat.add_special_tokens)
+    return expand_images(model, prompt, images), tokens.last_text
