@@ -1,9 +1,10 @@
 import pytest
 
+from tests.support.dialects import MESSAGES, RESPONSES
 from tests.support.engines.scripted import scripted_gateway
 from tests.support.http import CHAT, COMPLETIONS, LOGPROBS, user
 
-POST_ROUTES = [COMPLETIONS, CHAT, LOGPROBS, "/tokenize", "/detokenize"]
+POST_ROUTES = [COMPLETIONS, CHAT, LOGPROBS, RESPONSES, MESSAGES, "/tokenize", "/detokenize"]
 
 
 @pytest.mark.parametrize("path", POST_ROUTES)

@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from tests.support.chat import function, real_template, saying
+from tests.support.chat import function, real_template, saying, slowly
 from tests.support.engines.scripted import END, TOKEN, playing, scripted_gateway
 from tests.support.http import CHAT, COMPLETIONS, joined, user
 from tests.support.parts import SMOL
@@ -37,17 +37,6 @@ def coder():
 def call_parts(chunks):
     deltas = [choice["delta"] for chunk in chunks for choice in chunk["choices"]]
     return [part for delta in deltas for part in delta.get("tool_calls", ())]
-
-
-def slowly(script):
-    """The gateway joins the steps that it has at one time, so this waits between them."""
-
-    async def slow(job):
-        async for step in script(job):
-            async for each in playing(0.001, step)(job):
-                yield each
-
-    return slow
 
 
 def test_streamed_arguments_join_to_those_of_the_whole_reply(coder):

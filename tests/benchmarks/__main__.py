@@ -12,6 +12,7 @@ from tests.benchmarks.report import Report
 
 PARTS = (
     "gateway",
+    "dialects",
     "scaling",
     "limits",
     "parsers",

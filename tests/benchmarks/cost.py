@@ -1,6 +1,8 @@
 """What a gateway costs, in its own CPU time, under three loads. Prints one line of JSON.
 
-    cost.py BASE_URL PID
+    cost.py BASE_URL PID [dialects]
+
+With `dialects`, it gives only what a streamed token costs in chat, Responses and Messages.
 
 The gateway (process PID and its children) serves the model "smol" from standin.py. CPU time is
 steadier than wall time on a small shared machine; compare figures only within one run.
@@ -11,6 +13,7 @@ import asyncio
 import itertools
 import json
 import os
+import statistics
 import sys
 import time
 
@@ -56,6 +59,30 @@ async def streamed(session, **fields):
     return 200
 
 
+async def typed_stream(session, path, key):
+    fields = body(max_tokens=200, stream=True)
+    fields[key] = fields.pop("messages")
+    async with session.post(sys.argv[1] + path, json=fields) as response:
+        raw = await response.read()
+    frames = [json.loads(line[5:]) for line in raw.splitlines() if line.startswith(b"data: {")]
+    assert frames[-1]["type"] in ("response.incomplete", "message_stop"), raw[-300:]
+    assert b'"output_tokens":200' in raw and len(frames) > 50, raw[-300:]
+    return 200
+
+
+async def by_dialect(session):
+    calls = {
+        "chat": lambda: streamed(session),
+        "Responses": lambda: typed_stream(session, "/v1/responses", "input"),
+        "Messages": lambda: typed_stream(session, "/v1/messages", "messages"),
+    }
+    rounds = [
+        {name: await micros_each(call, 64, 1) for name, call in calls.items()} for _ in range(6)
+    ]
+    # The first round warms up.
+    return {name: statistics.median(each[name] for each in rounds[1:]) for name in calls}
+
+
 async def micros_each(call, clients, rounds):
     async def client():
         return sum([await call() for _ in range(rounds)])
@@ -70,6 +97,9 @@ async def main():
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0), headers=headers
     ) as session:
+        if sys.argv[3:] == ["dialects"]:
+            print(json.dumps(await by_dialect(session)))
+            return
         await micros_each(lambda: plain(session), 8, 10)
         await streamed(session)
         waits = []

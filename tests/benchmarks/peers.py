@@ -1,7 +1,10 @@
 """Other gateways, each in an environment of its own, in front of one engine."""
 
 import json
+import os
 import secrets
+import subprocess
+import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +13,7 @@ from time import perf_counter
 
 from tests.support.engines.servers import new_environment, running
 from tests.support.gateway import TOKENPORT, free_port
-from tests.support.parts import SMOL, cached, fetch, hub_model
+from tests.support.parts import ROOT, SMOL, cached, fetch, hub_model
 
 LITELLM, SMG = "1.108.1", "1.13.0"
 KEY = f"sk-{secrets.token_hex(16)}"
@@ -79,3 +82,11 @@ def smg(engine_url):
     command = [smg_program(), "launch", "--worker-urls", engine_url, "--log-level", "warn"]
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
     return _started(command, "/readiness")
+
+
+def cost(start, engine_url, *arguments):
+    with start(engine_url) as gateway:
+        script = ROOT / "tests" / "benchmarks" / "cost.py"
+        command = [sys.executable, "-P", script, gateway.url, str(gateway.pid), *arguments]
+        output = subprocess.check_output(command, env={**os.environ, "OPENAI_API_KEY": KEY})
+    return {**json.loads(output), "start": gateway.seconds_to_ready}

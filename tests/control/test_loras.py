@@ -6,8 +6,9 @@ import shutil
 
 import pytest
 
+from tests.support.dialects import MESSAGES, RESPONSES, body_for
 from tests.support.gateway import attached, run_cli, smol_config
-from tests.support.http import ADMIN_KEY, COMPLETIONS, events, joined, wait_until
+from tests.support.http import ADMIN_KEY, COMPLETIONS, events, joined, user, wait_until
 from tests.support.parts import SMOL, hub_model
 from tests.support.references.forward_pass import assert_close
 from tests.support.references.weights import (
@@ -35,6 +36,14 @@ def gateway():
 @pytest.fixture(params=["torch", "gguf"])
 def replica(request):
     return request.param
+
+
+@pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
+def test_an_agents_route_takes_an_adapter_too(gateway, path):
+    fields = {"model": "smol:a", "temperature": 0, "return_token_ids": True}
+    reply = gateway.post(path, **body_for(path, user("Hi"), **fields))
+    expected = lora_reference(lora(1)).greedy(reply["prompt_token_ids"], 4)
+    assert (reply["token_ids"], reply["model"]) == (expected, "smol:a")
 
 
 def test_scores_are_pefts_and_no_prefix_crosses_adapters(gateway, replica):

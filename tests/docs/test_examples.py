@@ -108,6 +108,17 @@ def test_the_example_of_embeddings_works_on_the_gateway_that_it_starts(reader):
         assert len(json.loads(reader.follow("embeddings", gateway))["data"]) == 2
 
 
+@pytest.mark.large
+def test_the_examples_of_agents_work_on_the_gateway_that_they_start(reader, monkeypatch):
+    (_, script), *_ = blocks("agents", "sh")
+    (_, serve), *exports = commands(script)
+    with serving(*serve[2:]) as gateway:
+        for name, value in (each.split("=") for _, words in exports for each in words[1:]):
+            monkeypatch.setenv(name, value.replace("http://127.0.0.1:8000", gateway.url))
+        printed = reader.follow("agents", gateway)
+    assert "23" in printed and "545" in printed
+
+
 def test_the_examples_of_batch_jobs_work(reader, gateway, tmp_path):
     (tmp_path / "prompts.csv").write_text("prompt\nWhat is the capital of France?\n")
     pairs = pyarrow.table({"question": ["2 + 2 ="], "answer": [" 4"]})

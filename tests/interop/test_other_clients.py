@@ -29,7 +29,7 @@ def test_the_node_sdk_completes_streams_and_calls_a_tool(llamacpp_gateway, tmp_p
     (tmp_path / "node_modules").symlink_to(cached("node-openai-6", install) / "node_modules")
     command = ["node", "client.js", f"{llamacpp_gateway.url}/v1", json.dumps(TOOLS)]
     got = json.loads(subprocess.check_output(command, cwd=tmp_path))
-    assert "Paris" in got["whole"] == got["streamed"]
+    assert "Paris" in got["whole"] == got["streamed"] == got["deltas"] == got["response"]
     assert json.loads(got["call"]["arguments"])["city"] in CITY["enum"]
     assert got["after"]
 

@@ -10,6 +10,7 @@ from io import BytesIO
 import pytest
 from PIL import Image
 
+from tests.support.dialects import MESSAGES, RESPONSES
 from tests.support.engines.scripted import scripted_gateway
 from tests.support.http import CHAT, LOGPROBS, user
 from tests.support.images import about, data_url, encoded, painted
@@ -76,6 +77,27 @@ def test_an_image_comes_from_a_data_url_or_a_listed_host(served):
     for url in (data_url(PNG), f"http://{listed.host}/a", f"http://{listed.host}/to//a"):
         gateway.chat(about(url), max_tokens=1)
         assert [each.data for each in gateway.engine.jobs[-1].media] == [PNG]
+
+
+def test_responses_and_messages_take_images_as_chat_does(served):
+    gateway, listed, other = served
+
+    def send(url, source):
+        parts = [{"type": "input_image", "image_url": url}, {"type": "input_text", "text": "Hm?"}]
+        blocks = [{"type": "image", "source": source}, {"type": "text", "text": "Hm?"}]
+        return [
+            gateway.send(RESPONSES, input=user(parts), max_tokens=1),
+            gateway.send(MESSAGES, messages=user(blocks), max_tokens=1),
+        ]
+
+    gateway.chat(about(url := data_url(PNG), text="Hm?"), max_tokens=1)
+    send(url, {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]})
+    send(url := f"http://{listed.host}/a", {"type": "url", "url": url})
+    chat, *others = gateway.engine.jobs[-5:]
+    assert [(job.prompt, job.media[0].data) for job in others] == [(chat.prompt, PNG)] * 4
+    refused = send(url := f"http://{other.host}/a", {"type": "url", "url": url})
+    places = ["input[0].content[0].image_url", "messages[0].content[0].source"]
+    assert [each.json()["error"]["param"] for each in refused] == places
 
 
 @pytest.mark.parametrize(

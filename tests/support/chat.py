@@ -1,6 +1,8 @@
 """Tools, real templates, and a scripted engine that says what it is told to."""
 
-from tests.support.engines.scripted import entry
+import json
+
+from tests.support.engines.scripted import entry, playing
 from tests.support.parts import SMOL, llama_source
 from tests.support.references.forward_pass import tokenizer
 from tokenport_adapters.protocol import Step
@@ -21,14 +23,36 @@ def real_template(name):
     return llama_source() / "models" / "templates" / f"{name}.jinja"
 
 
+def call_text(name, **arguments):
+    """A call as Qwen and Hermes write it."""
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def last_prompt(gateway):
+    return tokenizer(SMOL).decode(gateway.engine.jobs[-1].prompt)
+
+
 def saying(text, tokens_a_step=1, ends=True):
     """A script for a SmolLM2 gateway. Unless it `ends`, it runs out of tokens."""
-    ids = tokenizer(SMOL).encode(text) + [2] * ends
+    return sampling(tokenizer(SMOL).encode(text) + [2] * ends, tokens_a_step)
 
+
+def sampling(ids, tokens_a_step=1):
     async def script(job):
         for start in range(0, len(ids), tokens_a_step):
             part = ids[start : start + tokens_a_step]
-            yield Step(tuple(part), tuple(entry(token, 0) for token in part))
+            yield Step(tuple(part), tuple(entry(token, job.logprobs or 0) for token in part))
         yield Step(finish="length")
 
     return script
+
+
+def slowly(script):
+    """The gateway joins the steps that it has at one time, so this waits between them."""
+
+    async def slow(job):
+        async for step in script(job):
+            async for each in playing(0.001, step)(job):
+                yield each
+
+    return slow

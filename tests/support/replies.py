@@ -104,11 +104,10 @@ class Parsed:
 class Constraint:
     """The grammar of a reply with calls of its functions, as llguidance reads it."""
 
-    def __init__(self, reply, vocabulary=BYTES, answer=None, or_text=False):
+    def __init__(self, reply, vocabulary=BYTES, answer=None, or_text=False, inputs=None):
         writer, self.vocabulary = LarkWriter(vocabulary), vocabulary
-        start = chat_reply(
-            writer, reply, reply.functions, answer and writer.schema(answer), or_text
-        )
+        answer = answer and writer.schema(answer)
+        start = chat_reply(writer, reply, reply.functions, answer, or_text, inputs or {})
         self.grammar = writer.finish(start, "tools")
         problem = LLMatcher.validate_grammar(self.grammar.lark)
         assert not problem, problem

@@ -1,15 +1,10 @@
 """The gateway's own CPU time, memory and start, beside LiteLLM's and smg's."""
 
-import json
-import os
-import subprocess
-import sys
 from functools import partial
 from statistics import median
 
 from tests.benchmarks import peers
 from tests.support.engines.servers import stand_in
-from tests.support.parts import ROOT
 
 ROUNDS = 3
 GATEWAYS = {
@@ -28,18 +23,11 @@ FIGURES = {
 }
 
 
-def cost(start, engine_url):
-    with start(engine_url) as gateway:
-        script = ROOT / "tests" / "benchmarks" / "cost.py"
-        command = [sys.executable, "-P", script, gateway.url, str(gateway.pid)]
-        output = subprocess.check_output(command, env={**os.environ, "OPENAI_API_KEY": peers.KEY})
-    return {**json.loads(output), "start": gateway.seconds_to_ready}
-
-
 def run(report):
     with stand_in(seconds_per_step=0.02) as url:
         rounds = [
-            {name: cost(start, url) for name, start in GATEWAYS.items()} for _ in range(ROUNDS)
+            {name: peers.cost(start, url) for name, start in GATEWAYS.items()}
+            for _ in range(ROUNDS)
         ]
     costs = {
         name: {key: median(each[name][key] for each in rounds) for key in FIGURES}

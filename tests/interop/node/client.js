@@ -2,7 +2,8 @@
 import OpenAI from "openai";
 
 const [baseURL, tools] = [process.argv[2], JSON.parse(process.argv[3])];
-const { completions } = new OpenAI({ baseURL, apiKey: "unused", maxRetries: 0 }).chat;
+const { chat, responses } = new OpenAI({ baseURL, apiKey: "unused", maxRetries: 0 });
+const { completions } = chat;
 const ask = (content) => ({ model: "tools", temperature: 0, messages: [{ role: "user", content }] });
 
 const capital = { ...ask("What is the capital of France?"), max_tokens: 16 };
@@ -16,4 +17,10 @@ const [call] = message.tool_calls;
 weather.messages.push(message, { role: "tool", tool_call_id: call.id, content: "Sunny" });
 const after = (await completions.create({ ...weather, max_tokens: 4 })).choices[0].message.content;
 
-console.log(JSON.stringify({ whole, streamed, call: call.function, after }));
+const { messages: input, ...settings } = capital;
+const stream = responses.stream({ ...settings, input });
+let deltas = "";
+stream.on("response.output_text.delta", (event) => (deltas += event.delta));
+const response = (await stream.finalResponse()).output[0].content[0].text;
+
+console.log(JSON.stringify({ whole, streamed, call: call.function, after, deltas, response }));
