@@ -5,7 +5,7 @@ import json
 import pytest
 from tokenizers import Tokenizer
 
-from tests.support.chat import TOOLS, real_template
+from tests.support.chat import TOOLS, last_prompt, real_template, saying
 from tests.support.engines.scripted import playing, scripted_gateway
 from tests.support.http import CHAT, user
 from tests.support.parts import SMOL, hub_model
@@ -103,3 +103,35 @@ def test_each_prompt_is_the_last_one_its_reply_and_what_the_template_writes_next
     assert second == first + call_ids + encode(written_after(name, "Paris", after_calls, messages))
     rest = written_after(name, "Warm", after_answer, [*messages, answer, *user("More.")])
     assert third["tokens"] == second + answer_ids + encode(rest)
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "result"),
+    [
+        (
+            "moonshotai-Kimi-K2",
+            "<|tool_calls_section_begin|><|tool_call_begin|>functions.time:7"
+            "<|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>",
+            "## Return of functions.time:7",
+        ),
+        (
+            "Mistral-Small-3.2-24B-Instruct-2506",
+            "[TOOL_CALLS]time[CALL_ID]abcDEF123[ARGS]{}",
+            "[TOOL_RESULTS]abcDEF123",
+        ),
+        (
+            "mistralai-Mistral-Nemo-Instruct-2407",
+            '[TOOL_CALLS][{"name": "time", "arguments": {}, "id": "abcDEF123"}]',
+            '"call_id": "abcDEF123"',
+        ),
+    ],
+)
+def test_a_result_names_its_call_as_the_model_did(name, written, result):
+    replicas = [{"options": {"context_length": 4096}}]
+    with scripted_gateway(replicas, {"chat_template": str(real_template(name))}) as gateway:
+        gateway.engine.script, messages = saying(written), user("Now?")
+        for turn in range(4):
+            message = gateway.chat(messages, tools=TOOLS, return_token_ids=True)["message"]
+            call_id = message["tool_calls"][0]["id"]
+            messages += [message, {"role": "tool", "tool_call_id": call_id, "content": "Noon"}]
+            assert last_prompt(gateway).count(result) == turn

@@ -17,9 +17,11 @@ from tokenport.models.model import Model
 from tokenport.text.budget import charge_budget
 from tokenport.text.chat.assistant_mask import AssistantTurns
 from tokenport.text.chat.renderer import ChatInput
+from tokenport.text.chat.rewrites import with_sampled_ids
 from tokenport.text.chat.turn_cache import EncodedTurn, TurnKeys
 from tokenport.text.chat.turn_placeholder import TurnPlaceholder
 from tokenport.text.parsers.matching import ids_match_message
+from tokenport.text.parsers.written_calls import id_pattern, written_ids
 from tokenport.text.tokenizer.base import Encoding, Text
 
 Ending = Literal["prompt", "closed", "open"]
@@ -98,9 +100,10 @@ class ConversationEncoder:
         self._check_limits()
         # It grows by the carried ids that turn out to fit.
         sampled = dict(given)
-        self._conversation = replace(self._conversation, sampled=sampled)
-        self._escaped = self._model.text.chat.escaped(self._conversation)
         keys = None if self._salt is None else TurnKeys(self._conversation, self._salt)
+        messages = list(self._conversation.messages)
+        self._conversation = replace(self._conversation, messages=messages, sampled=sampled)
+        self._escaped = self._model.text.chat.escaped(self._conversation)
         for index in sorted({*given, *self._carried}):
             charge_budget()
             key = keys.key_of(index, given.get(index, self._carried.get(index))) if keys else None
@@ -110,6 +113,19 @@ class ConversationEncoder:
                 self._ids += ids
                 self._mask += [int(masked)] * len(ids)
                 self._last, self._placeholder = index, None
+                self._use_sampled_call_ids(index, ids)
+
+    def _use_sampled_call_ids(self, index: int, ids: list[int]) -> None:
+        """Have a turn's results name its calls as its tokens do, since those cannot change."""
+        messages, form = self._conversation.messages, self._model.text.tool_format
+        if not (form and id_pattern(form) and (calls := messages[index].get("tool_calls"))):
+            return
+        own = written_ids(self._model.tokenizer.decode(ids)[0], form)[-len(calls) :]
+        if len(own) == len(calls):
+            later = range(index + 1, len(messages))
+            turn = slice(index, next((at for at in later if messages[at]["role"] != "tool"), None))
+            for each in (messages, self._escaped.messages):
+                each[turn] = with_sampled_ids(own, each[turn])
 
     def _add_turn(self, index: int, masked: bool, key: bytes | None) -> list[int] | None:
         """Add the segment before a turn and return the turn's ids, if they fit its text."""

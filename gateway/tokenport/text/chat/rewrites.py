@@ -72,16 +72,37 @@ def with_names_on_results(messages: Messages) -> Messages:
     return named
 
 
+class SampledId(str):
+    """A call's id as the model wrote it, in a turn that keeps its tokens."""
+
+
+def with_sampled_ids(ids: list[str], messages: Messages) -> Messages:
+    """Give the first message's calls these ids, and the results after it too."""
+    calls = zip(messages[0]["tool_calls"], ids, strict=True)
+    changed = [{**messages[0], "tool_calls": [{**x, "id": SampledId(own)} for x, own in calls]}]
+    return _with_results_matched(messages, changed + messages[1:])
+
+
 def with_ids_spelled(spelling: str, messages: Messages) -> Messages:
     """Give the calls the ids that the model would write, numbered through the conversation."""
     changed, count = list(messages), 0
     for at, message in enumerate(messages):
         if "tool_calls" in message:
             calls = [
-                {**call, "id": fill(spelling, name=call["function"]["name"], index=str(number))}
+                call
+                if isinstance(call.get("id"), SampledId)
+                else {
+                    **call,
+                    "id": fill(spelling, name=call["function"]["name"], index=str(number)),
+                }
                 for number, call in enumerate(message["tool_calls"], count)
             ]
             changed[at], count = {**message, "tool_calls": calls}, count + len(calls)
+    return _with_results_matched(messages, changed)
+
+
+def _with_results_matched(messages: Messages, changed: Messages) -> Messages:
+    """Give each result the new id of the call that it answered."""
     for at, (turn, number) in _answered_calls(messages).items():
         changed[at] = {**messages[at], "tool_call_id": changed[turn]["tool_calls"][number]["id"]}
     return changed

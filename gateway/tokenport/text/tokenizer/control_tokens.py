@@ -36,7 +36,9 @@ class ControlTokenEscaper:
     def escape(self, value: Any, mark: str) -> Any:
         """Insert `mark` into each control token, in every string of JSON-like data."""
         if isinstance(value, str):
-            return self._escape_string(value, mark) if self._any_initial.search(value) else value
+            escaped = self._escape_string(value, mark) if self._any_initial.search(value) else value
+            # A string that needs no escape keeps its class.
+            return value if len(escaped) == len(value) else escaped
         if isinstance(value, list):
             return [self.escape(item, mark) for item in value]
         if isinstance(value, dict):
