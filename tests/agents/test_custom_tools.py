@@ -72,7 +72,9 @@ def test_the_grammar_holds_in_every_format(form):
     for text, is_valid in ((PATCH, True), (PATCH.replace("+p", "p"), False), (PATCH[:-1], False)):
         assert grammar.allows(write_calls(form, [call_of("edit", {"input": text})])) == is_valid
     words = ["*** End", "+", "\n", "\\n", '"', '\\"', "\\\\", "a"]
-    words += [part for each in form.spellings for part in SLOT.split(each)[::2] if part]
+    # A bare text that holds the format's own markers cannot be read back.
+    if form.syntax != "elements":
+        words += [part for each in form.spellings for part in SLOT.split(each)[::2] if part]
     samples = list(islice(filter(None, (grammar.sample(chance, words) for _ in range(200))), 3))
     calls = [call for each in samples for call in Parsed(reply, [each]).calls]
     assert len(calls) >= 3

@@ -9,8 +9,9 @@ from transformers.utils.chat_parsing import parse_response
 
 from tests.support.chat import function, real_template
 from tests.support.parts import SMOL, copy_tokenizer
-from tests.support.replies import Constraint, Parsed
+from tests.support.replies import Constraint, Parsed, call_of
 from tokenport.config.checks import ConfigError, parse_config
+from tokenport.formats.call_writer import write_calls
 from tokenport.text.load import load_text
 from tokenport.text.parsers.reply_parser import ReplyFormat
 from tokenport_adapters.errors import LoadError
@@ -85,6 +86,18 @@ def test_a_described_format_is_parsed_and_enforced(load, description, calls):
     assert Parsed(reply, written).whole == ("Hm.", "On it.", [CALL] * 2)
     grammar = Constraint(reply, or_text=True)
     assert grammar.allows(written) and not grammar.allows(written.replace("1", "one"))
+    assert grammar.allows(write_calls(text.tool_format, [call_of(*CALL)]))
+
+
+def test_a_description_that_cannot_be_read_back_stops_the_load(load):
+    with pytest.raises(LoadError, match="cannot be read back"):
+        load(tool_parser={"call": "<a>{name}x{arguments}"})
+
+
+@pytest.mark.parametrize(("setting", "warns"), [("hermes", False), ("mistral", True)])
+def test_a_setting_that_contradicts_the_template_gets_a_warning(load, caplog, setting, warns):
+    load(tool_parser=setting, chat_template="chatml-tools")
+    assert ("the chat template writes calls as hermes" in caplog.text) == warns
 
 
 @pytest.mark.parametrize(
@@ -97,6 +110,16 @@ def test_a_described_format_is_parsed_and_enforced(load, description, calls):
         ({"tool_parser": {"call": "{name}{arguments}", "sytax": "json"}}, "'syntax'"),
         ({"tool_parser": {"call": "{name}{arguments}", "syntax": "gemma"}}, r"tool_parser\.quote"),
         ({"tool_parser": {"call": "{name}{arguments};", "argument": "{value}"}}, r"\{key\}"),
+        ({"tool_parser": "auto"}, "Leave the key out"),
+        ({"stream_tool_calls": True}, "under defaults"),
+        ({"tool_parser": {"call": "{name}{arguments}", "quote": "~"}}, "remove it"),
+        ({"tool_parser": {"call": "<a {name} {idx}>{arguments}"}}, r"\{idx\}, which is no slot"),
+        ({"tool_parser": {"call": r"<a {name}>\n{arguments}"}}, "double quotes"),
+        ({"tool_parser": {"call": '{"a": "{name}", "b": "{arguments}"}'}}, "Leave them out"),
+        ({"tool_parser": {"call": '{"a": {name}, "b": {arguments}}'}}, "needs quotes"),
+        ({"tool_parser": {"call": '{{"a": "{name}", "b": {arguments}}}'}}, "doubled"),
+        ({"tool_parser": {"call": "!{name}({arguments})", "syntax": "python"}}, "its own"),
+        ({"reasoning_parser": {"start": "<a>"}}, "opening and closing"),
         ({"reasoning_parser": {"opening": "<a>"}}, r"reasoning_parser\.closing"),
         ({"reasoning_parser": {"opening": "<a>", "closing": " "}}, "whitespace"),
     ],

@@ -1,16 +1,21 @@
 """The settings `tool_parser` and `reasoning_parser`: a format's name, or its description."""
 
-from collections.abc import Iterable
-from typing import Annotated, Any, Self
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from tokenport.config.value_types import Text
 from tokenport.formats.descriptions import SLOT, ArgumentSyntax, ReasoningFormat, ToolFormat
 from tokenport.formats.reasoning_formats import REASONING_FORMATS
-from tokenport.formats.spelling_checks import argument_problem, call_problem
+from tokenport.formats.spelling_checks import argument_problem, call_problem, slip_in
 from tokenport.formats.tool_formats import TOOL_FORMATS
 from tokenport.params.validation import Fields, refusal, suggestion
+
+_ADVICE = {
+    "auto": "Leave the key out, and the format is found from the chat template.",
+    "minimax_m2_append_think": "To leave the reasoning in the content, use none.",
+}
 
 
 class ToolFormatConfig(Fields):
@@ -36,8 +41,13 @@ class ToolFormatConfig(Fields):
         if self.argument and "syntax" not in self.model_fields_set:
             self.syntax = "elements"
         for key, syntax in (("argument", "elements"), ("quote", "gemma")):
-            if bool(getattr(self, key)) != (self.syntax == syntax):
-                raise refusal(key, f"goes with the syntax {syntax}, which needs it")
+            if self.syntax == syntax and not getattr(self, key):
+                raise refusal(key, f"is required with the syntax {syntax}")
+            if self.syntax != syntax and getattr(self, key):
+                raise refusal(key, f"is only for the syntax {syntax}; remove it or change syntax")
+        for key in ("call", "argument", "opening", "separator", "closing"):
+            if slip := slip_in(getattr(self, key) or "", self.syntax):
+                raise refusal(key, slip)
         if problem := call_problem(self.call, self.syntax):
             raise refusal("call", problem)
         if self.argument and (problem := argument_problem(self.argument)):
@@ -56,6 +66,10 @@ class ToolFormatConfig(Fields):
 
 class ReasoningFormatConfig(Fields):
     """The markers around a model's reasoning, and around its answer if it has such."""
+
+    hints: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ("start", "end", "open", "close"), "The markers are called opening and closing."
+    )
 
     opening: str
     closing: str
@@ -88,7 +102,10 @@ def _one_of(formats: Iterable[ToolFormat | ReasoningFormat]) -> tuple[Any, Any]:
 
     def check(name: str) -> str:
         if name not in names:
-            raise ValueError(f"is not the name of a known format.{suggestion(name, names)}")
+            advice = (
+                _ADVICE.get(name) or f"docs/tool-formats.md lists them.{suggestion(name, names)}"
+            )
+            raise ValueError(f"is not the name of a known format. {advice}")
         return name
 
     return AfterValidator(check), Field(json_schema_extra={"enum": list(names)})

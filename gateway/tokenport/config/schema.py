@@ -1,6 +1,7 @@
 """The schema of the config. `yaml_file.py` reads it from YAML."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
@@ -123,6 +124,10 @@ class ModelDefaults(SamplingFields):
 
 class ModelConfig(Fields):
     """A served model: its files, its request defaults and its replicas."""
+
+    hints: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ModelDefaults.model_fields, "It goes under defaults."
+    )
 
     source: Text
     """The weights: a hub id, a folder or a .gguf file."""

@@ -28,7 +28,9 @@ def _arguments(form: ToolFormat, arguments: dict[str, Any] | str) -> str:
     if isinstance(arguments, str):
         return arguments
     if form.syntax == "elements":
-        return "".join(_element(form, *item) for item in arguments.items()).removesuffix("\n")
+        text = "".join(_element(form, *item) for item in arguments.items())
+        # One line break both ends the last argument and comes before the call's end.
+        return text.removesuffix("\n") if "{arguments}\n" in form.calls[0] else text
     if form.syntax == "python":
         pairs = (f"{key}={literal(value, form)}" for key, value in arguments.items())
         return f"({', '.join(pairs)})"

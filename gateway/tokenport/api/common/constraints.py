@@ -39,9 +39,11 @@ def reply_format(
     if not (functions := {each.name: each.schema_ for each in request.callable}):
         return ReplyFormat(reasoning, phase) if reasoning else None
     if model.text.tool_format is None:
+        is_off = model.config.tool_parser == "none"
+        cause = "has the tool_parser none" if is_off else "writes tool calls in no known format"
         raise ApiError(
-            f"Model '{model.name}' writes tool calls in no known format. Name or describe one as "
-            "its tool_parser in the server's config, or send tool_choice: none.",
+            f"Model '{model.name}' {cause}. Name or describe a format as its tool_parser in the "
+            "server's config, or send tool_choice: none.",
             "tools",
             code="unsupported_parameter",
         )

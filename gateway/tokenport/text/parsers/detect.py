@@ -44,17 +44,34 @@ def tool_format(
     """Return the format that the `tool_parser` setting names or describes, or else detect it."""
     if setting == "hf":
         return _declared(declared_tool_format, response_template, "tool_parser")
-    if isinstance(setting, str):
-        named = [form for form in TOOL_FORMATS if setting in form.names]
-        return (_written_by(chat, named) or named[-1]) if named else None
+    if setting == "none":
+        return None
     if setting:
-        return setting.as_format()
+        return _chosen_tool_format(setting, chat)
     built_in = _written_by(chat, TOOL_FORMATS)
     if not (declared := _declared(declared_tool_format, response_template)):
         return built_in
     example = write_calls(declared, calling(value=_VALUE)["tool_calls"])
     is_covered = built_in and _length_read(example, built_in, None)
     return built_in if is_covered else declared
+
+
+def _chosen_tool_format(setting: ToolParser, chat: ChatRenderer) -> ToolFormat:
+    if isinstance(setting, str):
+        forms = [form for form in TOOL_FORMATS if setting in form.names]
+    else:
+        forms = [setting.as_format()]
+        example = write_calls(forms[0], calling(value=_VALUE)["tool_calls"])
+        if not _length_read(example, forms[0], _VALUE):
+            raise LoadError(f"tool_parser describes calls that cannot be read back: {example!r}")
+    if found := _written_by(chat, forms):
+        return found
+    if other := _written_by(chat, TOOL_FORMATS):
+        log.warning(
+            "tool_parser is %s, but the chat template writes calls as %s, and the prompt will too",
+            *(forms[-1].name, other.name),
+        )
+    return forms[-1]
 
 
 def reasoning_format(
@@ -83,7 +100,7 @@ def _declared(
     read: Callable[[Any], Form | None], response_template: Any, key: str = ""
 ) -> Form | None:
     """Return a response template's format. With the `key` that asks for it, there must be one."""
-    problem = "the tokenizer has none with such a field"
+    problem = "tokenizer_config.json has none, or it does not describe this part of a reply"
     try:
         if form := response_template and read(response_template):
             return form
