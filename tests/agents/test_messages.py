@@ -198,6 +198,8 @@ PDF = {"type": "document", "source": {"type": "base64", "data": "JVBE"}}
         ),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name", "needs it"),
         ({"tools": TOOLS}, "tools[0].function", "input_schema"),
+        ({"tool_choice": "auto"}, "tool_choice", '{"type": "auto"}'),
+        ({"messages": [{"id": "msg_1", **user("a")[0]}]}, "messages[0].id", "role and content"),
         ({"container": "c"}, "container", "stored state"),
         ({"temprature": 0}, "temprature", "'temperature'"),
     ],

@@ -183,6 +183,7 @@ def test_no_effort_turns_thinking_off(qwen):
         ({"tools": [{"type": "funtcion", "name": "a"}]}, "tools[0].type", "function"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema", "needs it"),
         ({"messages": user("Hi")}, "messages", "input"),
+        ({"include": ["logprobs"]}, "include[0]", "message.output_text.logprobs"),
         ({"n": 2}, "n", "choices"),
         ({"max_output_tokens": 2, "max_tokens": 3}, "max_output_tokens", "differ"),
     ],
@@ -190,6 +191,11 @@ def test_no_effort_turns_thinking_off(qwen):
 def test_a_refusal_names_its_field_and_what_to_do(qwen, fields, param, advice):
     error = qwen.refused(RESPONSES, **{"input": "Hi", **fields})
     assert error["param"] == param and advice in error["message"]
+
+
+def test_a_route_that_needs_stored_state_says_so(qwen):
+    for path in ("/v1/conversations", f"{RESPONSES}/resp_1", f"{RESPONSES}/compact"):
+        assert "whole conversation" in qwen.refused(path, 404)["message"]
 
 
 def test_max_output_tokens_is_only_a_bound_but_the_prompt_must_fit(qwen, stream):

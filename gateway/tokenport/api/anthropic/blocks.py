@@ -1,6 +1,7 @@
 """The messages of a Messages request, and the blocks of their content."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -136,6 +137,10 @@ _ASSISTANTS = ("tool_use", "thinking", "redacted_thinking")
 
 
 class BlockMessage(Fields):
+    hints: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ("id", "type", "model", "usage", "stop_reason"), "Of a reply, send only role and content."
+    )
+
     role: Literal["user", "assistant", "system"]
     content: str | Annotated[list[Annotated[AnyBlock, by_type(AnyBlock)]], Field(fail_fast=True)]
     token_ids: TokenIds | None = None

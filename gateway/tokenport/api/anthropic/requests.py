@@ -44,6 +44,13 @@ class ToolUseChoice(Fields):
     name: str | None = Field(None, min_length=1)
     disable_parallel_tool_use: bool = False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _is_not_in_openais_shape(cls, data: Any) -> Any:
+        if isinstance(data, str):
+            raise ValueError('should be an object, such as {"type": "auto"} or {"type": "any"}')
+        return data
+
     @model_validator(mode="after")
     def _name_goes_with_its_type(self) -> Self:
         if (self.type == "tool") != bool(self.name):

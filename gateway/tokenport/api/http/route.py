@@ -24,6 +24,8 @@ _ERROR_RESPONSES = {
     "4XX": {"description": "The request is at fault."},
     "5XX": {"description": "No engine could answer."},
 }
+_STATEFUL = ("/v1/conversations", "/v1/files", "/v1/responses/resp_", "/v1/responses/compact")
+_NO_STATE = " It needs stored state, and this server stores none. Send the whole conversation."
 
 
 class GatewayRoute(APIRoute):
@@ -112,7 +114,8 @@ def _refuse_unknown_paths(app: FastAPI, known: dict[str, type[ErrorBody]]) -> No
 
     async def refuse(context: RequestContext) -> None:
         path = _path_of(context.scope)
-        message = f"There is no route '{shorten(path)}'.{suggestion(path, known)}"
+        advice = _NO_STATE if path.startswith(_STATEFUL) else suggestion(path, known)
+        message = f"There is no route '{shorten(path)}'.{advice}"
         raise ApiError(message, code="route_not_found", status=404)
 
     handler = replace(Handler.of(refuse, "open", False, ErrorReply), is_logged=True)

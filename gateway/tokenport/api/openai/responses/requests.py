@@ -15,6 +15,19 @@ from tokenport.params.validation import Fields, refusal
 _SEND_HISTORY = "Send the whole conversation in input, with each earlier response's output items."
 
 
+# Those about hosted tools and input images add nothing here.
+_Includable = Literal[
+    "file_search_call.results",
+    "web_search_call.results",
+    "web_search_call.action.sources",
+    "message.input_image.image_url",
+    "computer_call_output.output.image_url",
+    "code_interpreter_call.outputs",
+    "reasoning.encrypted_content",
+    "message.output_text.logprobs",
+]
+
+
 class TextFormat(Fields):
     hints: ClassVar[Mapping[str, str]] = {
         "json_schema": "That is chat's shape. Here name and schema stand beside the type."
@@ -73,7 +86,7 @@ class ResponsesRequest(AgentRequest):
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
     max_output_tokens: Count | None = None
     """Another name for max_tokens. What is left of the context is a further bound."""
-    include: Annotated[list[str], Field(max_length=64, fail_fast=True)] = empty(list)
+    include: Annotated[list[_Includable], Field(max_length=64, fail_fast=True)] = empty(list)
     top_logprobs: Count = 0
     return_tokens_as_token_ids: bool = False
     """Spells every token in logprobs as `token_id:N`."""
