@@ -14,7 +14,13 @@ RESUMING = frozenset({"resume", "resume+penalty", "resume+grammar"})
 """The capabilities to continue after `Job.output`, also under rules that tell it from the prompt.
 """
 
+_FOR_TRAINERS = (
+    *("logprob_token_ids", "prompt_logprob_token_ids"),
+    *("return_sampling_mask", "return_routed_experts"),
+)
+
 NEVER_APPROXIMATE = RESUMING | {
+    *_FOR_TRAINERS,
     "image_url",
     "embeddings",
     "lora",
@@ -27,6 +33,7 @@ CAPABILITIES = frozenset(
     {
         *_SAMPLING,
         *RESUMING,
+        *_FOR_TRAINERS,
         "structured_outputs",
         "image_url",
         "embeddings",
@@ -72,6 +79,10 @@ def needs(job: Job) -> set[str]:
         "prompt_logprobs": scoring and scoring.start < len(job.prompt),
         "prompt_logprobs+temperature": scoring and scoring.temperature != 1,
         "next": scoring and scoring.next,
+        "logprob_token_ids": job.chosen_ids,
+        "prompt_logprob_token_ids": scoring and scoring.chosen,
+        "return_sampling_mask": job.with_masks,
+        "return_routed_experts": job.experts_from is not None,
         "resume": job.output,
         "resume+grammar": job.output and job.grammar,
         "resume+penalty": job.output and (sampling.frequency_penalty or sampling.presence_penalty),

@@ -19,6 +19,7 @@ __all__ = [
     "Media",
     "Pooling",
     "PoolingMode",
+    "RoutedExperts",
     "Sampling",
     "Scoring",
     "State",
@@ -93,6 +94,14 @@ class Scoring(Struct, frozen=True):
     """Whether each token's exact rank is wanted, and not only whether it is 1."""
     for_beam: bool = False
     """Whether an engine that has all the logprobs may give `Step.row` in place of `Step.next`."""
+    chosen: tuple[tuple[int, ...], ...] = ()
+    """Further ids to score: a row for each position from `start` on, or one row for them all."""
+
+    def chosen_between(self, first: int, end: int) -> Sequence[tuple[int, ...]]:
+        """Return a row of chosen ids for each of these prompt positions, or no rows."""
+        if len(self.chosen) > 1:
+            return self.chosen[first - self.start : end - self.start]
+        return self.chosen * (end - first)
 
 
 class Grammar(Struct, frozen=True):
@@ -167,6 +176,12 @@ class Job(Struct, frozen=True, omit_defaults=True):
     """Seconds for which tokens after the first may be held under load, to be sent together."""
     stop_hints: tuple[str, ...] = ()
     """Some of the stop strings, after which an engine that cannot stream may end its text."""
+    chosen_ids: tuple[int, ...] = ()
+    """Further ids whose logprobs each sampled token gets, in `logprobs_mode`."""
+    with_masks: bool = False
+    """Whether `Step.masks` is wanted."""
+    experts_from: int | None = None
+    """The first position whose routed experts are wanted, if any are."""
 
     @property
     def cache_key(self) -> str:
@@ -194,6 +209,18 @@ class Logprob(Struct, frozen=True, array_like=True, gc=False):
     value: float
     rank: int
     top: Alternatives
+    chosen: Sequence[tuple[int, float]] = ()
+    """The ids that the job chose for this position, in its order, with their logprobs."""
+
+
+class RoutedExperts(Struct, frozen=True):
+    """The experts that a mixture-of-experts model sent some tokens to, from position `start` on."""
+
+    start: int
+    layers: int
+    per_token: int
+    data: bytes
+    """Little-endian int32, shaped (tokens, layers, per_token). A dense layer has zeros."""
 
 
 class Step(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -217,6 +244,10 @@ class Step(Struct, frozen=True, omit_defaults=True, gc=False):
     """The embedding as little-endian float32. It comes in the step that has `finish`."""
     row: bytes = b""
     """The next token's logprobs over the whole vocabulary, as little-endian float32."""
+    masks: tuple[bytes, ...] = ()
+    """For each id, all the ids that could have been sampled, ascending, as little-endian int32."""
+    experts: RoutedExperts | None = None
+    """The experts of the tokens read since the last step with ids. Some may come a second time."""
 
 
 class EngineInfo(Struct, frozen=True):
@@ -241,6 +272,8 @@ class EngineInfo(Struct, frozen=True):
     """A description of the model's shape, equal for all checkpoints of one model."""
     device: str | None = None
     """Where the model runs, such as "cpu" or "cuda:0 (NVIDIA L4)", if the engine knows."""
+    routes_experts: bool = False
+    """Whether it can tell which experts each token was routed to."""
 
 
 class Status(Struct, frozen=True):

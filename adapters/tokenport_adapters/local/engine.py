@@ -124,9 +124,10 @@ class LocalEngine:
             raise
         self._log_loaded(loaded)
         self._load, self._files, self.info = loaded.reload, files, info
-        self.capabilities = self._library.capabilities - (
-            set() if info.takes_images else {"image_url"}
-        )
+        by_model = {"image_url": info.takes_images, "return_routed_experts": info.routes_experts}
+        self.capabilities = self._library.capabilities - {
+            x for x, has in by_model.items() if not has
+        }
         self.status = Status("ready")
 
     def _log_loaded(self, loaded: Loaded) -> None:

@@ -30,6 +30,8 @@ class TokenChunk:
     encoder: tuple[int, ...] = ()
     wants_states: bool = False
     """Whether the runner must leave the tokens' last hidden states in `Runner.states`."""
+    wants_experts: bool = False
+    """Whether the runner, a `MoeRunner`, must leave the tokens' experts in its `experts`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +98,13 @@ class RecurrentRunner(Runner, Protocol):
 
         The target is empty, or is the source itself. Return `length`, or 0 if it is left empty.
         """
+
+
+class MoeRunner(Runner, Protocol):
+    """A runner whose info has `routes_experts`."""
+
+    experts: dict[int, Array]
+    """For the latest chunks that wanted them, NumPy's (tokens, layers, experts), by slot."""
 
 
 class Encoder(Protocol):

@@ -66,5 +66,6 @@ def _check_values(entries: tuple[Logprob, ...], alternatives: int) -> None:
         if len(entry.top) != alternatives:
             raise EngineError(f"it sent {len(entry.top)} alternatives in place of {alternatives}")
         # The comparison is negated so that NaN fails too.
-        if not (entry.value <= _MAX_LOGPROB and all(v <= _MAX_LOGPROB for _, v in entry.top)):
+        others = entry.top or entry.chosen
+        if not (entry.value <= _MAX_LOGPROB and all(v <= _MAX_LOGPROB for _, v in others)):
             raise EngineError("it sent NaN, or a number that cannot be a logprob")

@@ -23,6 +23,9 @@ from tokenport_adapters.protocol import EngineInfo, Logprob, Status, Step
 from tokenport_adapters.registry import Adapter
 from tokenport_adapters.updates import Files
 
+_NOT_SCRIPTED = ("logprob_token_ids", "prompt_logprob_token_ids")
+_NOT_SCRIPTED += ("return_sampling_mask", "return_routed_experts")
+
 
 class Options(BaseModel):
     lacks: list[str] = []
@@ -43,7 +46,7 @@ class ScriptedEngine:
     def __init__(self, spec):
         options = Options(**spec.options)
         self.local = options.local
-        self.capabilities = CAPABILITIES - set(options.lacks)
+        self.capabilities = CAPABILITIES - {*options.lacks, *_NOT_SCRIPTED}
         self.info = EngineInfo(options.context_length, options.vocab_size, "none")
         self.loaded, self.load_error = [], None
         self.reset()

@@ -14,7 +14,12 @@ from tokenport_adapters.local.options import LocalOptions
 from tokenport_adapters.registry import Adapter, ReplicaSpec, require_extra
 from tokenport_adapters.remote.llama_server import engine as llama_server
 
-_CAPABILITIES = CAPABILITIES - {"image_url", "penalty_alpha", "encoder_decoder"}
+_CAPABILITIES = CAPABILITIES - {
+    "image_url",
+    "penalty_alpha",
+    "encoder_decoder",
+    "return_routed_experts",
+}
 
 CacheType = Literal["f32", "f16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
 

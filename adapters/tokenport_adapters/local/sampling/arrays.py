@@ -27,9 +27,8 @@ def copy_as_float64(array: Array) -> Array:
     return xp.asarray(array, dtype=xp.float64, copy=True)
 
 
-def as_bytes(row: Array) -> bytes:
-    """Return the row as little-endian float32."""
-    return np.asarray(row if isinstance(row, np.ndarray) else row.cpu(), "<f4").tobytes()
+def as_bytes(row: Array, dtype: str = "<f4") -> bytes:
+    return np.asarray(row if isinstance(row, np.ndarray) else row.cpu(), dtype).tobytes()
 
 
 def descending(row: Array) -> Array:

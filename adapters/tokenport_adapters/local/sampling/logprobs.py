@@ -1,5 +1,7 @@
 """Logprobs, ranks and top logprobs, computed so that only those asked for leave the device."""
 
+from collections.abc import Sequence
+
 from tokenport_adapters.errors import EngineError
 from tokenport_adapters.local.sampling.arrays import (
     Array,
@@ -10,6 +12,9 @@ from tokenport_adapters.local.sampling.arrays import (
     on_device_of,
 )
 from tokenport_adapters.protocol import Alternatives, Logprob
+
+Chosen = Sequence[tuple[int, ...]]
+"""Further ids to score in each row, or no rows at all."""
 
 # Each temporary array holds this many rows of the vocabulary's width.
 _ROWS_AT_ONCE = 16
@@ -23,21 +28,32 @@ def check_logits(rows: Array) -> None:
         raise EngineError("the model produced NaN or infinite logits")
 
 
-def score(rows: Array, tokens: list[int], top: int, temperature: float) -> list[Logprob]:
+def score(
+    rows: Array, tokens: list[int], top: int, temperature: float, chosen: Chosen = ()
+) -> list[Logprob]:
     """Return each token's logprob under its own row of logits."""
     entries: list[Logprob] = []
     for start in range(0, len(tokens), _ROWS_AT_ONCE):
         part = slice(start, start + _ROWS_AT_ONCE)
-        entries += gather_logprobs(log_softmax(rows[part], temperature), tokens[part], top)
+        logprobs = log_softmax(rows[part], temperature)
+        entries += gather_logprobs(logprobs, tokens[part], top, chosen[part])
     return entries
 
 
-def gather_logprobs(logprobs: Array, tokens: list[int], top: int) -> list[Logprob]:
+def gather_logprobs(
+    logprobs: Array, tokens: list[int], top: int, chosen: Chosen = ()
+) -> list[Logprob]:
     """Return each token's logprob, rank and `top` alternatives, from its row of logprobs."""
     values = gather(logprobs, on_device_of(logprobs, tokens)[:, None])
     ranks = (logprobs > values).sum(axis=-1) + 1
-    columns = values[:, 0].tolist(), ranks.tolist(), alternatives(logprobs, top)
+    columns = [values[:, 0].tolist(), ranks.tolist(), alternatives(logprobs, top)]
+    if chosen:
+        columns.append([_pairs(logprobs[at], ids) for at, ids in enumerate(chosen)])
     return [Logprob(*entry) for entry in zip(*columns, strict=True)]
+
+
+def _pairs(row: Array, ids: tuple[int, ...]) -> Alternatives:
+    return list(zip(ids, row[on_device_of(row, ids)].tolist(), strict=True))
 
 
 def alternatives(logprobs: Array, count: int) -> list[Alternatives]:

@@ -7,6 +7,7 @@ import numpy as np
 from tokenport_adapters.local.sampling.arrays import (
     Array,
     array_module,
+    as_bytes,
     copy_as_float64,
     log_softmax,
     on_device_of,
@@ -43,7 +44,15 @@ def token_logprob(logits: Array, job: Job, token: int, temperature: float = 1.0)
     """Return the token's logprob under `logits`, or None if the job wants no logprobs."""
     if job.logprobs is None:
         return None
-    return gather_logprobs(log_softmax(logits, temperature)[None], [token], job.logprobs)[0]
+    chosen = [job.chosen_ids] if job.chosen_ids else ()
+    return gather_logprobs(log_softmax(logits, temperature)[None], [token], job.logprobs, chosen)[0]
+
+
+def sampling_mask(scores: Array, job: Job, token: int) -> bytes:
+    """Return the ids that `sample_token` drew among, from the scores as it left them."""
+    if job.sampling.temperature == 0:
+        return token.to_bytes(4, "little")
+    return as_bytes(array_module(scores).where(scores > -math.inf)[0], "<i4")
 
 
 def draw(scores: Array, seed: int, position: int) -> int:

@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Container
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from tokenport_adapters.local.sampling.arrays import Array
+from tokenport_adapters.local.transformers.experts import ExpertReader
 from tokenport_adapters.local.transformers.loras import PeftLoras
 from tokenport_adapters.local.transformers.vision import ImageReader
 from tokenport_adapters.protocol import Media
@@ -26,6 +28,9 @@ class CausalLM:
         self._device, self.dtype = input_device(module), module.dtype
         self.states: Any = None
         """The last hidden states of the latest pass, if it was asked for them."""
+        self.experts: Any = None
+        """Likewise each token's experts, unless the model has none or does not show them."""
+        self._expert_reader = ExpertReader(module)
         self._call, self.is_compiled = module, False
 
     def compile(self, settings: dict[str, Any]) -> None:
@@ -39,6 +44,7 @@ class CausalLM:
         last: int,
         media: tuple[Media, ...] = (),
         with_states: bool = False,
+        with_experts: bool = False,
         **inputs: Any,
     ) -> tuple[Any, Any]:
         """Return the logits of the `last` columns of `ids`, and the grown KV cache, if any."""
@@ -55,8 +61,10 @@ class CausalLM:
             arguments["logits_to_keep"] = max(last, 1)
         if with_states:
             arguments["output_hidden_states"] = True
-        with torch.no_grad():
+        reader = self._expert_reader
+        with torch.no_grad(), reader.watching() if with_experts else nullcontext():
             output = self._call(**arguments)
+        self.experts = reader.take(*arguments["input_ids"].shape) if with_experts else None
         self.states = for_sampler(output.hidden_states[-1]) if with_states else None
         logits = output.logits[:, output.logits.shape[1] - last :]
         return logits, output.get(self._cache_name)

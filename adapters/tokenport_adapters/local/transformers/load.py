@@ -86,8 +86,10 @@ def _causal(
     module: Any, model: CausalLM, spec: ReplicaSpec, options: TransformersOptions
 ) -> Runner:
     config = module.config.get_text_config(decoder=True)
-    logits, cache = model.forward([[0, 1, 2]], None, last=1)
+    logits, cache = model.forward([[0, 1, 2]], None, last=1, with_experts=True)
     info = EngineInfo(_context_length(config, spec), logits.shape[-1], _precision(module))
+    # A hook would have a compiled model compiled again.
+    info = replace(info, routes_experts=model.experts is not None and not options.compile)
     try:
         layout = CacheLayout(cache, 3, masks_a_window(model, config))
         rules = batch_rules(model, layout, config, info)

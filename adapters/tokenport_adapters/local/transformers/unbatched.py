@@ -6,6 +6,7 @@ Each sequence has a cache of its own that only ever grows, and a forward pass of
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from tokenport_adapters.local.runner import Capacity, RunnerLoras, TokenChunk
@@ -22,6 +23,7 @@ class _History:
     cache: Any = None
     states: list[Array] | None = None
     """The hidden states of the latest chunk's tokens, if the chunk wants them."""
+    experts: list[Array] | None = None
 
 
 class UnbatchedRunner:
@@ -30,19 +32,23 @@ class UnbatchedRunner:
         self._model = model
         self.loras: RunnerLoras = model.loras
         self.states: dict[int, Array] = {}
+        self.experts: dict[int, Array] = {}
         self._histories: dict[int, _History] = {}
         self._extends_in_chunks = self._chunks_match_single_steps()
 
     def forward(self, chunks: list[TokenChunk]) -> list[Array]:
-        outputs, self.states = [], {}
+        outputs, self.states, self.experts = [], {}, {}
         for chunk in chunks:
             history = self._histories.setdefault(chunk.slot, _History())
             history.states = [] if chunk.wants_states else None
+            history.experts = [] if chunk.wants_experts else None
             at_once = self._extends_in_chunks or history.cache is None
             extend = self._extend if at_once else self._extend_singly
             outputs.append(for_sampler(extend(history, chunk.tokens, chunk.num_logits)))
             if history.states:
                 self.states[chunk.slot] = array_module(outputs[-1]).concatenate(history.states)
+            if history.experts:
+                self.experts[chunk.slot] = np.concatenate(history.experts)
         return outputs
 
     def copy_prefix(self, source: int, target: int, length: int) -> int:
@@ -61,11 +67,14 @@ class UnbatchedRunner:
         if self._model.takes_positions:
             end = len(history.tokens)
             inputs["position_ids"] = torch.arange(end - len(uncomputed), end)[None]
+        wants = history.states is not None, history.experts is not None
         logits, history.cache = self._model.forward(
-            [uncomputed], history.cache, num_logits, (), history.states is not None, **inputs
+            [uncomputed], history.cache, num_logits, (), *wants, **inputs
         )
         if history.states is not None:
             history.states.append(self._model.states[0, -len(tokens) :])
+        if history.experts is not None:
+            history.experts.append(self._model.experts[0, -len(tokens) :])
         return logits[0]
 
     def _extend_singly(self, history: _History, tokens: list[int], num_logits: int) -> Any:

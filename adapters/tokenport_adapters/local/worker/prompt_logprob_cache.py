@@ -32,6 +32,8 @@ class PromptLogprobCache:
         self._prompt, self._start = job.prompt, scoring.start
         self._conditions = job.cache_key, scoring.temperature
         self._top_requested, self._top_stored = scoring.top, min(scoring.top, _MAX_TOP_LOGPROBS)
+        # The logprobs of chosen ids are not kept, so no cache can answer for them.
+        self._can_reuse = not scoring.chosen
 
     @property
     def end(self) -> int:
@@ -44,7 +46,7 @@ class PromptLogprobCache:
     def expected_end_from(self, other: "PromptLogprobCache") -> int:
         """Return the `end` that this cache could reach from `other`, once that is complete."""
         suits = other._conditions == self._conditions and other._top_stored >= self._top_requested
-        if not suits or not other._start <= self.end < len(self._prompt):
+        if not (suits and self._can_reuse) or not other._start <= self.end < len(self._prompt):
             return self.end
         return max(self.end, common_prefix(self._prompt, other._prompt))
 
@@ -67,6 +69,8 @@ class PromptLogprobCache:
 
 def _with_alternatives(entries: list[Logprob], count: int) -> list[Logprob]:
     return [
-        each if len(each.top) <= count else Logprob(each.value, each.rank, each.top[:count])
+        Logprob(each.value, each.rank, each.top[:count])
+        if each.chosen or len(each.top) > count
+        else each
         for each in entries
     ]

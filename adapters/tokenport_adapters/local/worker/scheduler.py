@@ -5,8 +5,9 @@ import logging
 from bisect import insort
 from collections.abc import Callable, Iterator
 from itertools import chain
+from typing import cast
 
-from tokenport_adapters.local.runner import Runner, TokenChunk
+from tokenport_adapters.local.runner import MoeRunner, Runner, TokenChunk
 from tokenport_adapters.local.sampling.arrays import Array
 from tokenport_adapters.local.worker.ipc import Report, SequenceError
 from tokenport_adapters.local.worker.kv_cache import KVCacheManager, Slot
@@ -163,10 +164,9 @@ class Scheduler:
             self._plan_for_waiting(sequence, slot)
             end = slot.plan.chunk_end(start, end)
         num_logits = max(0, end - max(start, sequence.first_logits_position))
-        tokens, wants_states = sequence.tokens[start:end], sequence.states_from is not None
-        return TokenChunk(
-            slot.index, start, tokens, num_logits, media, sequence.job.encoder, wants_states
-        )
+        job, tokens = sequence.job, sequence.tokens[start:end]
+        wants = sequence.states_from is not None, job.experts_from is not None
+        return TokenChunk(slot.index, start, tokens, num_logits, media, job.encoder, *wants)
 
     def _plan_for_waiting(self, sequence: Sequence, slot: Slot) -> None:
         """Plan snapshots where waiting sequences branch off from what this one has yet to read."""
@@ -274,6 +274,8 @@ class Scheduler:
     def _update_from_output(self, sequence: Sequence, chunk: TokenChunk, logits: Array) -> None:
         if chunk.wants_states and isinstance(sequence, ChildSequence):
             sequence.record_states(chunk, self._runner.states[chunk.slot])
+        if chunk.wants_experts:
+            sequence.record_experts(chunk.start, cast(MoeRunner, self._runner).experts[chunk.slot])
         if not chunk.num_logits:
             return
         step = sequence.advance(logits, chunk.start + len(chunk.tokens))

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
 from msgspec.structs import replace
 
 from tokenport_adapters._common.grammar_matcher import GrammarMatcher, GrammarVocabulary
@@ -21,9 +22,9 @@ from tokenport_adapters.local.sampling.logits_processors import (
 )
 from tokenport_adapters.local.sampling.logprobs import alternatives, check_logits, score
 from tokenport_adapters.local.sampling.penalties import adjust
-from tokenport_adapters.local.sampling.sampler import sample_token
+from tokenport_adapters.local.sampling.sampler import sample_token, sampling_mask
 from tokenport_adapters.local.worker.prompt_logprob_cache import PromptLogprobCache, common_prefix
-from tokenport_adapters.protocol import FinishReason, Job, Logprob, Step
+from tokenport_adapters.protocol import FinishReason, Job, Logprob, RoutedExperts, Step
 
 
 @dataclass(slots=True)
@@ -47,6 +48,9 @@ class Sequence:
         self.logprob_cache = PromptLogprobCache(job)
         self._generates = len(job.output) < job.max_tokens
         self._next_count = job.scoring.next if job.scoring else 0
+        self._experts: list[Array] = []
+        self._experts_end = job.experts_from
+        """The position up to which the experts are known, if any are wanted."""
 
     @cached_property
     def tokens(self) -> list[int]:
@@ -83,7 +87,15 @@ class Sequence:
 
     def max_cached_tokens(self, scored: int) -> int:
         """Return how many tokens may come from the prefix cache, given logprobs up to `scored`."""
-        return self._logits_position(scored) if self.states_from is None else self.states_from
+        most = self._logits_position(scored) if self.states_from is None else self.states_from
+        return most if self._experts_end is None else min(most, self._experts_end)
+
+    def record_experts(self, start: int, rows: Array) -> None:
+        """Keep the experts of the tokens from `start` on, but for those that are known."""
+        assert self._experts_end is not None
+        if len(new := rows[self._experts_end - start :]):
+            self._experts.append(new)
+            self._experts_end += len(new)
 
     def tokens_shared_with(self, other: "Sequence", scored: int) -> int:
         """Return how many tokens it could take from `other`, once that has been prefilled."""
@@ -135,7 +147,19 @@ class Sequence:
 
     def sample(self, logits: Array, guided: Array) -> Step:
         """Sample from `guided` and append the token. Raw logprobs are those of `logits`."""
-        return self.append(*sample_token(logits, self.scores(guided), self.job, len(self.output)))
+        job, scores = self.job, self.scores(guided)
+        token, logprob = sample_token(logits, scores, job, len(self.output))
+        if not (job.with_masks or self._experts):
+            return self.append(token, logprob)
+        masks = (sampling_mask(scores, job, token),) if job.with_masks else ()
+        return replace(self.append(token, logprob), masks=masks, experts=self._take_experts())
+
+    def _take_experts(self) -> RoutedExperts | None:
+        if not (self._experts and self._experts_end):
+            return None
+        rows, self._experts = np.concatenate(self._experts), []
+        count, layers, per_token = rows.shape
+        return RoutedExperts(self._experts_end - count, layers, per_token, as_bytes(rows, "<i4"))
 
     def scores(self, logits: Array) -> Array:
         """Return the logits after masks, penalties, logits processors and the grammar."""
@@ -156,10 +180,11 @@ class Sequence:
         return Step((token,), (logprob,) if logprob else (), finish=self._finish(token))
 
     def _score(self, logits: Array, end: int) -> list[Logprob]:
-        scoring, targets = self.job.scoring, self.job.prompt[self.logprob_cache.end : end + 1]
-        if not scoring or not targets:
+        scoring, first = self.job.scoring, self.logprob_cache.end
+        if not scoring or not (targets := self.job.prompt[first : end + 1]):
             return []
-        return score(logits[: len(targets)], targets, scoring.top, scoring.temperature)
+        chosen = scoring.chosen_between(first, first + len(targets))
+        return score(logits[: len(targets)], targets, scoring.top, scoring.temperature, chosen)
 
     def _finish(self, token: int) -> FinishReason | None:
         if token in self._ends:

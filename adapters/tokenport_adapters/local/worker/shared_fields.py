@@ -14,7 +14,7 @@ from tokenport_adapters.protocol import Job
 _BLANK = Job([], 0)
 _FIELDS = (
     *("prompt", "sampling", "grammar", "media", "encoder", "negative_prompt"),
-    *("eos_ids", "stop_token_ids"),
+    *("eos_ids", "stop_token_ids", "chosen_ids"),
 )
 
 

@@ -17,10 +17,14 @@ _PATH = "/v1/completions"
 
 async def sample(http: HttpClient, model: str, job: Job) -> AsyncGenerator[Step, None]:
     counter = wire.TokenCounter()
-    if job.at_once:
+    # vLLM's streams have no experts.
+    if job.at_once or job.experts_from is not None:
         reply = await http.call(_PATH, wire.VllmCompletion, _body(model, job))
         counter.add(len(reply.only_choice.token_ids), reply.usage)
-        yield wire.to_step(reply.choices, job.logprobs, reply.cached)
+        step = wire.to_step(reply.choices, job, reply.cached)
+        if job.experts_from is not None:
+            step = replace(step, experts=wire.routed_experts(reply.only_choice, job.experts_from))
+        yield step
         return
     choices: list[wire.VllmChoice] = []
     is_finished, cached = False, None
@@ -40,13 +44,13 @@ async def sample(http: HttpClient, model: str, job: Job) -> AsyncGenerator[Step,
                 cached = frame.cached if is_finished else None
             # The last tokens wait for the stream's end, so that its connection can be reused.
             if not is_finished:
-                step, choices = wire.to_step(choices, job.logprobs), []
+                step, choices = wire.to_step(choices, job), []
                 if step.ids:
                     counter.release()
                     yield step
     if not is_finished:
         raise EngineUnavailable("its stream ended early")
-    yield wire.to_step(choices, job.logprobs, cached)
+    yield wire.to_step(choices, job, cached)
 
 
 async def score(http: HttpClient, model: str, job: Job) -> AsyncGenerator[Step, None]:
@@ -74,4 +78,8 @@ def _body(model: str, job: Job, **more: Any) -> dict[str, Any]:
     body |= {"return_token_ids": True, "return_tokens_as_token_ids": True, **more}
     if job.logprobs is not None:
         body["logprobs"] = job.logprobs
+    if job.chosen_ids:
+        body["logprob_token_ids"] = sorted(set(job.chosen_ids))
+    if job.experts_from:
+        body["routed_experts_prompt_start"] = job.experts_from
     return body | sampling.salt(job)

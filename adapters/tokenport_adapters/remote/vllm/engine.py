@@ -35,6 +35,7 @@ from tokenport_adapters.updates import Files
 
 log = logging.getLogger(__name__)
 
+_MOST_CHOSEN_IDS = 128
 _ALWAYS = (
     sampling.SAMPLING_CAPABILITIES
     | sampling.ID_CAPABILITIES
@@ -46,6 +47,7 @@ _ALWAYS = (
         "embeddings",
         "lora",
         "eos_token_id",
+        "return_routed_experts",
     }
     | forcing.CAPABILITIES
 )
@@ -53,8 +55,19 @@ _ALWAYS = (
 
 def capabilities(mode: sampling.ServerMode) -> frozenset[str]:
     """Return the most that a vLLM server in this logprobs mode can do."""
-    scoring = () if mode == "logits" else ("prompt_logprobs", "next")
+    scoring = () if mode == "logits" else ("prompt_logprobs", "next", "logprob_token_ids")
     return _ALWAYS.union(sampling.logprob_capabilities(mode), scoring)
+
+
+def _trainer_limits(job: Job) -> dict[str, str]:
+    reasons = {}
+    if len(set(job.chosen_ids)) > _MOST_CHOSEN_IDS or (job.chosen_ids and job.logprobs):
+        reasons["logprob_token_ids"] = f"takes {_MOST_CHOSEN_IDS} such ids, and no alternatives"
+    # These jobs take another route, or several calls.
+    if job.media or job.grammar or needs(job) & forcing.CAPABILITIES:
+        for name in needs(job) & {"logprob_token_ids", "return_routed_experts"}:
+            reasons[name] = f"cannot give {name} with images, a grammar or forced tokens"
+    return reasons
 
 
 class VllmOptions(BaseModel):
@@ -184,6 +197,8 @@ class VllmEngine(RemoteEngine):
         reasons |= forcing.out_of_range(job)
         if job.grammar and (reason := grammars.limit(job, job.grammar)):
             reasons["structured_outputs"] = reason
+        if job.chosen_ids or job.experts_from is not None:
+            reasons |= _trainer_limits(job)
         if self._missing:
             reasons |= {name: self._missing[name] for name in needs(job) & self._missing.keys()}
         return reasons
@@ -232,7 +247,7 @@ class VllmEngine(RemoteEngine):
             missing["structured_outputs"] = reason
         for name, reason in missing.items():
             log.info("%s is not used for %s: it %s", self.spec.name, name, reason)
-        self._missing = missing
+        self._missing = missing = missing | await trial_jobs.missing_outputs(codec, sample)
         has_images = codec.has_vision and await generate_route.is_offered(http, model)
         found = capabilities(self._mode) - {*missing, "embeddings"}
         return found if has_images else found - {"image_url"}

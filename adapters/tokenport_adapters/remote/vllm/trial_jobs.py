@@ -62,5 +62,29 @@ async def missing_samplers(codec: Codec, sample: Sample, may_ignore: bool) -> di
     return {name: _SPECULATIVE.format(name) for name in missing}
 
 
+async def missing_outputs(codec: Codec, sample: Sample) -> dict[str, str]:
+    """Return the outputs for trainers that the server does not give, each with the reason."""
+    plain = Job(codec.encode(_PROMPT), 1, sampling=_GREEDY, at_once=True)
+    trials = {
+        "logprob_token_ids": (
+            replace(plain, logprobs=0, chosen_ids=(codec.encode("zq")[-1],)),
+            "is of a release that lacks logprob_token_ids",
+        ),
+        "return_routed_experts": (
+            replace(plain, experts_from=0),
+            "gives no routed experts, which needs --enable-return-routed-experts",
+        ),
+    }
+    missing = {}
+    for name, (job, reason) in trials.items():
+        try:
+            await _ids(sample, job)
+        except EngineUnavailable:
+            raise
+        except EngineError:
+            missing[name] = reason
+    return missing
+
+
 async def _ids(sample: Sample, job: Job) -> tuple[int, ...]:
     return tuple([token async for step in sample(job) for token in step.ids])

@@ -1,11 +1,13 @@
 """The replies of vLLM's OpenAI routes, and how they become steps."""
 
+import io
 from functools import lru_cache
 
+import numpy as np
 from msgspec import Struct
 
 from tokenport_adapters.errors import EngineError, EngineUnavailable
-from tokenport_adapters.protocol import Alternatives, Logprob, Step
+from tokenport_adapters.protocol import Alternatives, Job, Logprob, RoutedExperts, Step
 from tokenport_adapters.remote.vllm import sampling
 
 PromptLogprobRows = list[dict[int, sampling.VllmLogprob] | None]
@@ -23,6 +25,7 @@ class VllmChoice(Struct, gc=False):
     logprobs: _VllmLogprobs | None = None
     finish_reason: str | None = None
     prompt_logprobs: PromptLogprobRows | None = None
+    routed_experts: bytes | None = None
 
 
 class _PromptDetails(Struct, gc=False):
@@ -96,8 +99,9 @@ class VllmModelList(Struct):
     data: list[VllmModelCard]
 
 
-def to_step(choices: list[VllmChoice], count: int | None, cached: int | None = None) -> Step:
-    """Join choices into one step, with `count` alternatives for each token."""
+def to_step(choices: list[VllmChoice], job: Job, cached: int | None = None) -> Step:
+    """Join choices into one step, with the logprobs that the job asks for."""
+    count, chosen = job.logprobs, job.chosen_ids
     ids: list[int] = []
     entries: list[Logprob] = []
     for choice in choices:
@@ -106,18 +110,37 @@ def to_step(choices: list[VllmChoice], count: int | None, cached: int | None = N
         ids += choice.token_ids
         if count is not None and choice.logprobs:
             rows = zip(choice.logprobs.token_logprobs, choice.logprobs.top_logprobs, strict=False)
-            entries += [Logprob(value, 0, _likeliest(top, count)) for value, top in rows]
+            if chosen:
+                entries += [Logprob(value, 0, (), _among(top, chosen)) for value, top in rows]
+            else:
+                entries += [Logprob(value, 0, _likeliest(top, count)) for value, top in rows]
     return Step(tuple(ids), tuple(entries), cached=cached)
 
 
+def routed_experts(choice: VllmChoice, start: int) -> RoutedExperts:
+    try:
+        rows = np.load(io.BytesIO(choice.routed_experts or b""), allow_pickle=False)
+        _, layers, per_token = rows.shape
+    except (EOFError, ValueError):
+        raise EngineError("it left out the routed experts") from None
+    return RoutedExperts(start, layers, per_token, rows.astype("<i4").tobytes())
+
+
 def first_alternatives(choice: VllmChoice, count: int) -> Alternatives:
-    if not (entries := to_step([choice], count).logprobs):
+    if not (entries := to_step([choice], Job([], 1, logprobs=count)).logprobs):
         raise EngineError("it left out the logprobs")
     return entries[0].top
 
 
 def _likeliest(top: dict[str, float], count: int) -> Alternatives:
     return sampling.likeliest(zip(map(_id_of, top), top.values(), strict=True), count)
+
+
+def _among(top: dict[str, float], chosen: tuple[int, ...]) -> Alternatives:
+    by_id = dict(zip(map(_id_of, top), top.values(), strict=True))
+    if not by_id.keys() >= set(chosen):
+        raise EngineError("it left out the logprobs of some of logprob_token_ids")
+    return [(token, by_id[token]) for token in chosen]
 
 
 @lru_cache(maxsize=2**14)

@@ -23,6 +23,7 @@ from tokenport_adapters.protocol import EngineInfo
 
 # A decode batch's KV cache is copied once in this many steps.
 _SPARE_COLUMNS = 64
+_Parts = defaultdict[int, list[Array]]
 
 
 class BatchedRunner:
@@ -40,6 +41,7 @@ class BatchedRunner:
         self._model, self._layout, self._rules = model, layout, rules
         self.loras: RunnerLoras = model.loras
         self.states: dict[int, Array] = {}
+        self.experts: dict[int, Array] = {}
         self._rows: dict[int, BlockRow] = {}
         self._shared_states: WeakSet[RecurrentState] = WeakSet()
         self._updates_in_place = can_update_in_place()
@@ -48,13 +50,13 @@ class BatchedRunner:
         # States are copied only here, where the scheduler can recover if memory runs out.
         while self._shared_states:
             self._shared_states.pop().detach()
-        logits: dict[int, list[Array]] = defaultdict(list)
-        states: dict[int, list[Array]] = defaultdict(list)
+        logits, states, experts = (_Parts(list) for _ in range(3))
         for part in [chunks] if self._rules.extends_in_chunks else _token_by_token(chunks):
             for batch in self._rules.batches(part):
-                self._run(batch, logits, states)
+                self._run(batch, logits, states, experts)
         self._release_sparse_blocks()
         self.states = {slot: _joined(parts) for slot, parts in states.items()}
+        self.experts = {slot: _joined(parts) for slot, parts in experts.items()}
         return [_joined(logits[chunk.slot]) for chunk in chunks]
 
     def copy_prefix(self, source: int, target: int, length: int) -> int:
@@ -80,12 +82,9 @@ class BatchedRunner:
         return length
 
     def _run(
-        self,
-        batch: list[TokenChunk],
-        logits: dict[int, list[Array]],
-        states: dict[int, list[Array]],
+        self, batch: list[TokenChunk], logits: _Parts, states: _Parts, experts: _Parts
     ) -> None:
-        """Run one padded forward pass, and add its logits and hidden states to each slot's."""
+        """Run one padded forward pass, and add what it gives to each slot's parts."""
         past, width = max(chunk.start for chunk in batch), max(len(chunk.tokens) for chunk in batch)
         # A compiled model would be compiled again for views, so it gets a cache that copies.
         in_place = width if self._updates_in_place and not self._model.is_compiled else 0
@@ -100,8 +99,11 @@ class BatchedRunner:
             start = block.end - width + end - length
             self._rows[chunk.slot] = BlockRow(block, index, start, length, state)
             logits[chunk.slot].append(output[index, end - chunk.num_logits - first : end - first])
+            own = slice(end - len(chunk.tokens), end)
             if chunk.wants_states:
-                states[chunk.slot].append(self._model.states[index, end - len(chunk.tokens) : end])
+                states[chunk.slot].append(self._model.states[index, own])
+            if chunk.wants_experts:
+                experts[chunk.slot].append(self._model.experts[index, own])
 
     def _pass(
         self,
@@ -122,8 +124,8 @@ class BatchedRunner:
         inputs = {"attention_mask": mask}
         if self._model.takes_positions:
             inputs["position_ids"] = positions
-        with_states = any(chunk.wants_states for chunk in batch)
-        logits, cache = self._model.forward(ids, cache, last, batch[0].media, with_states, **inputs)
+        wants = any(each.wants_states for each in batch), any(each.wants_experts for each in batch)
+        logits, cache = self._model.forward(ids, cache, last, batch[0].media, *wants, **inputs)
         grown = KVBlock.of(self._layout, cache, len(batch), past + width)
         if not (block and in_place):
             return for_sampler(logits), grown
