@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.support import lanes
+from tests.support.chat import real_template
 from tests.support.engines import scripted as scripted_engine
 from tests.support.engines.servers import llama_server, vllm_server
 from tests.support.engines.triton import MODELS, triton_server
@@ -145,3 +146,20 @@ def llama_server_gateway(llama_server_url):
 def triton_gateway(triton):
     with _attach({"engine": "triton", "url": triton.grpc, "model": "engine"}) as gateway:
         yield gateway
+
+
+@pytest.fixture(scope="module")
+def _qwen_gateway():
+    model = {"chat_template": str(real_template("Qwen-Qwen3-0.6B"))}
+    with scripted_engine.scripted_gateway(
+        [{"options": {"context_length": 2048}}], model
+    ) as gateway:
+        yield gateway
+
+
+@pytest.fixture
+def qwen(_qwen_gateway):
+    """A scripted engine behind Qwen3's template, which has tools and a switch for thinking."""
+    _qwen_gateway.engine.reset()
+    yield _qwen_gateway
+    _qwen_gateway.wait_until_idle()

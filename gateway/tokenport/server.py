@@ -51,7 +51,7 @@ class GatewayServer(uvicorn.Server):
         self._skips_grace = False
         self._stalled: dict[asyncio.WriteTransport, tuple[int, float]] = {}
 
-    async def serve_on(self, listener: socket.socket, url: str) -> None:
+    async def serve_on(self, listener: socket.socket, url: str, *others: socket.socket) -> None:
         """Serve until stopped, and run the lifespan alongside. A bad model raises `LoadError`."""
         loaded, stopped = asyncio.Event(), asyncio.Event()
 
@@ -68,7 +68,7 @@ class GatewayServer(uvicorn.Server):
 
         lifespan = asyncio.create_task(run_lifespan())
         try:
-            await self.serve([listener])
+            await self.serve([listener, *others])
         finally:
             stopped.set()
             if not loaded.is_set() and lifespan.cancel():

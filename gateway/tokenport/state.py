@@ -10,12 +10,16 @@ from pathlib import Path
 from tokenport.access.keys import Keyring
 from tokenport.access.load_shedding import LoadShedder
 from tokenport.access.rate_limiter import RateLimiter
-from tokenport.config.schema import Config
+from tokenport.config.schema import Config, Limits
 from tokenport.config.yaml_file import ConfigFileError, load_config
+from tokenport.control.storage.stores import Stores
 from tokenport.errors import ApiError
-from tokenport.generation.abort import AbortRegistry
+from tokenport.generation.abort import AbortRegistry, AbortScope
+from tokenport.generation.shared_aborts import SharedAborts
 from tokenport.metrics import Metrics
 from tokenport.models.model_registry import ModelRegistry
+from tokenport.sessions.redis_sessions import RedisSessions
+from tokenport.sessions.session_store import MemorySessions, SessionStore
 from tokenport.text.grammar.checker import GrammarChecker
 from tokenport_adapters.errors import LoadError
 
@@ -25,8 +29,18 @@ log = logging.getLogger(__name__)
 class GatewayState:
     """One gateway's models, keys, limits and metrics, with their start, reload and shutdown."""
 
-    def __init__(self, config: Config, file: Path | None = None, exposed: bool = False) -> None:
-        """`file` is what a reload reads. `exposed` says that other machines can reach the port."""
+    def __init__(
+        self,
+        config: Config,
+        file: Path | None = None,
+        exposed: bool = False,
+        trainer_port: int | None = None,
+    ) -> None:
+        """`file` is what a reload reads. `exposed` says that other machines can reach the port.
+
+        A request that comes to `trainer_port` needs no key.
+        """
+        self.trainer_port = trainer_port
         self.config, self._file, self._exposed = config, file, exposed
         self.logs_requests = True
         self.shuts_down_gracefully = False
@@ -36,7 +50,10 @@ class GatewayState:
     def _reset(self) -> None:
         self.metrics, self.limiter, self.keyring = Metrics(), RateLimiter(), Keyring(self.config)
         self.grammars, self.aborts = GrammarChecker(), AbortRegistry()
-        self.models = ModelRegistry(self.config, self.metrics)
+        self._stores = Stores()
+        self._shared_aborts: SharedAborts | None = None
+        self.sessions: SessionStore = MemorySessions(lambda: self.config.limits)
+        self.models = ModelRegistry(self.config, self.metrics, lambda: self._stores)
         self.load_shedder = LoadShedder()
         self.stopping = False
         """Whether a shutdown has begun. /ready then fails, but requests may still be taken."""
@@ -88,11 +105,35 @@ class GatewayState:
         task.add_done_callback(self._reloads.discard)
         return task
 
+    async def abort(self, scope: AbortScope) -> int:
+        """Abort sequences, on all gateways that share a server. Return how many were running."""
+        shared = self._shared_aborts
+        return await shared.abort(scope) if shared else self.aborts.abort(scope)
+
+    def _stores_for(self, config: Config) -> Stores:
+        return self._stores.changed_to(config, bool(config.admin_key or self.trainer_port))
+
+    async def _use(self, stores: Stores) -> None:
+        earlier, self._stores = self._stores.server, stores
+        if (server := stores.server) is earlier:
+            return
+        if self._shared_aborts:
+            self._shared_aborts.close()
+        self._shared_aborts = SharedAborts(server, self.aborts) if server else None
+
+        def limits() -> Limits:
+            return self.config.limits
+
+        self.sessions = RedisSessions(server, limits) if server else MemorySessions(limits)
+        if earlier:
+            await earlier.close()
+
     async def _load(self) -> None:
         self.load_shedder.start()
         async with self._config_lock:
             self._warn_of_config()
             await self.limiter.use(self.limiter.prepare(self.config.shared_limits))
+            await self._use(self._stores_for(self.config))
             await self.models.load()
 
     async def _load_or_log(self) -> bool:
@@ -115,6 +156,7 @@ class GatewayState:
     async def _close_models(self) -> None:
         self.load_shedder.stop()
         await asyncio.gather(self.models.close(), self.limiter.use(None))
+        await self._use(Stores())
         self.grammars.close()
 
     async def _reload(self) -> ApiError | None:
@@ -136,11 +178,13 @@ class GatewayState:
             raise ConfigFileError(f"there is no file to read, since {given}")
         config = await asyncio.to_thread(load_config, self._file)
         shared = self.limiter.prepare(config.shared_limits)
+        stores = self._stores_for(config)
         await self.models.reload(config)
         if self.config.api_keys and not config.api_keys:
             log.warning("the new config has no api_keys, so requests no longer need a key")
         self.config, self.keyring = config, Keyring(config)
         await self.limiter.use(shared)
+        await self._use(stores)
 
     def _warn_of_config(self) -> None:
         if self._exposed and not self.config.api_keys:

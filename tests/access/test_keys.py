@@ -9,6 +9,9 @@ from tests.support.routes import API_ROUTES, method_of
 from tokenport.config.checks import ConfigError, parse_config
 
 KEYS = [{"name": "all", "key": "sk-all"}, {"name": "one", "key": "sk-one", "models": ["other"]}]
+CONTROL = {"/pause", "/resume", "/is_paused", "/reset_prefix_cache", "/server_info", "/workers"}
+CONTROL |= {"/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/get_world_size", "/flush_cache"}
+CONTROL |= {"/pause_generation", "/continue_generation", "/update_weights_from_disk"}
 WRONG = ["", "Bearer", "Bearer sk-al", "Bearer sk-all2", "Basic sk-all", "sk-all", "Bearer \xe9"]
 
 
@@ -24,15 +27,17 @@ def gateway():
 def test_every_route_but_the_probes_needs_its_own_kind_of_key(gateway, route):
     def status(authorization):
         headers = {"authorization": authorization.encode("latin-1")}
-        path = route.path_format.format(name="other", replica="none", lora="none")
+        path = route.path_format.format(name="other", replica="none", lora="none", id="none")
         return gateway.http.request(method_of(route), path, headers=headers).status_code
 
     if route.path_format in ("/health", "/ready", "/metrics", "/version"):
         assert set(map(status, WRONG)) == {200}
         return
-    right, other = ("sk-all", ADMIN_KEY)[:: -1 if route.path_format.startswith("/admin") else 1]
-    assert set(map(status, [*WRONG, f"Bearer {other}"])) == {401}
-    assert status(f"bearer  {right}") != 401
+    assert set(map(status, WRONG)) == {401}
+    needs_admin = route.path_format.startswith("/admin") or route.path_format in CONTROL
+    assert (status("bearer  sk-all") == 401) == needs_admin
+    assert (status(f"bearer  {ADMIN_KEY}") != 401) == (needs_admin or "abort" in route.path)
+    gateway.http.post("/resume", headers={"authorization": f"Bearer {ADMIN_KEY}"})
 
 
 def test_the_sdk_sees_only_the_models_of_its_key(gateway):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.chat import TOOLS, call_text, last_prompt, sampling, slowly
+from tests.support.chat import TOOLS, call_text, last_prompt, letter_by_letter, sampling, slowly
 from tests.support.dialects import create_message, message_tool, respond, response_tool
 from tests.support.http import user
 from tests.support.parts import SMOL
@@ -13,11 +13,6 @@ from tokenport.text.chat.turn_cache import EncodedTurn, TurnCache
 
 THOUGHT = "<think>\nRome is a city.\n</think>\n\n"
 ANSWERS = {"text": "It is sunny there.", "call": f"Wait.\n{call_text('weather', city='Rome')}"}
-
-
-def letter_by_letter(text):
-    """Ids that the tokenizer would never give for this text."""
-    return [token for letter in text for token in tokenizer(SMOL).encode(letter)]
 
 
 class ResponsesAgent:

@@ -28,7 +28,7 @@ def test_the_table_of_fields_is_current():
         (route.path, example)
         for route in API_ROUTES
         for example in examples_of(route)
-        if not route.path.startswith(("/admin", "/v1/embeddings"))
+        if route.access != "admin" and route.path != "/v1/embeddings"
     ],
 )
 def test_every_example_works(transformers_gateway, path, example):

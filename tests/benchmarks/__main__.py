@@ -13,6 +13,7 @@ from tests.benchmarks.report import Report
 PARTS = (
     "gateway",
     "dialects",
+    "sessions",
     "scaling",
     "limits",
     "parsers",

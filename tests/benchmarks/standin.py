@@ -1,6 +1,6 @@
 """A stand-in for a fast vLLM server, for measuring what a gateway adds. It runs no model.
 
-    standin.py TOKENIZER_JSON PORT [SECONDS_PER_STEP]
+    standin.py TOKENIZER_JSON PORT [SECONDS_PER_STEP [CONTEXT]]
 
 Like a real engine it advances all open streams by one token a step, and writes one frame a token.
 Frames follow vLLM 0.32. Needs aiohttp and tokenizers.
@@ -15,6 +15,7 @@ from tokenizers import Tokenizer
 
 TOKENIZER = Tokenizer.from_file(sys.argv[1])
 STEP_S = float(sys.argv[3]) if len(sys.argv) > 3 else 0.02
+CONTEXT = int(sys.argv[4]) if len(sys.argv) > 4 else 8192
 SCRIPT = TOKENIZER.encode(
     " Rivers carry sediment from the hills to the sea, and over centuries they build wide deltas.",
     add_special_tokens=False,
@@ -127,7 +128,7 @@ async def tokenize(request):
     ids = TOKENIZER.encode(
         body["prompt"], add_special_tokens=body.get("add_special_tokens", True)
     ).ids
-    return web.json_response({"count": len(ids), "max_model_len": 8192, "tokens": ids})
+    return web.json_response({"count": len(ids), "max_model_len": CONTEXT, "tokens": ids})
 
 
 async def detokenize(request):
@@ -175,7 +176,7 @@ app.add_routes(
                             "object": "model",
                             "owned_by": "vllm",
                             "root": "smol",
-                            "max_model_len": 8192,
+                            "max_model_len": CONTEXT,
                         }
                     ],
                 }

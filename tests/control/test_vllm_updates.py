@@ -192,6 +192,29 @@ def test_replacing_an_adapter_through_one_gateway_leaves_the_other_its_own(serve
         wait_until(lambda: len(server.get("/v1/models").json()["data"]) == 1)
 
 
+def test_gateways_with_a_store_update_their_server_once_and_share_its_adapters(server, tmp_path):
+    reload_behind_its_back(server, untied(0), "default")
+    replica = {"engine": "vllm", "url": str(server.base_url)}
+    settings = {"admin_key": ADMIN_KEY, "state_dir": str(tmp_path)}
+
+    def start():
+        return attached(replica, model={"source": str(untied(0))}, **settings)
+
+    with start() as one, start() as other, asking_all_along(other):
+        assert results(one.admin(WEIGHTS, source=str(untied(1)), version=1))
+        assert_scores(other, Reference(untied(1)), "1")
+        assert "now serves" not in other.log
+        for adapter in (lora(1, untied(0)), lora(2, untied(0))):
+            assert results(one.admin("models/smol/loras/a", source=str(adapter)))
+            assert_scores(other, lora_reference(adapter, untied(1)), "1", model="a")
+    # The server restarts while no gateway runs.
+    reload_behind_its_back(server, untied(0), "default")
+    with start() as later:
+        assert_scores(later, lora_reference(adapter, untied(1)), "1", model="a")
+        later.admin("models/smol/loras/a", method="DELETE")
+        wait_until(lambda: len(server.get("/v1/models").json()["data"]) == 1)
+
+
 def test_a_passing_503_at_any_step_does_not_fail_an_update(server):
     reload_behind_its_back(server, untied(0), "default")
     with Proxy(str(server.base_url)) as proxy:

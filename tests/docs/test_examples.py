@@ -85,6 +85,8 @@ ON_THE_USUAL_GATEWAY = {
     "generate": '"aborted":0',
     "operations": '"state":"draining"',
     "reinforcement-learning": " 0\n",
+    "sessions": "tokens are in the loss",
+    "trainers": '"sampling_mask":[[',
     "structured-output": "city=",
 }
 
@@ -128,14 +130,15 @@ def test_the_examples_of_batch_jobs_work(reader, gateway, tmp_path):
     assert reader.follow("batch", gateway).count("1 succeeded, 0 failed") == 2
 
 
-def test_the_examples_of_updates_work(reader):
+def test_the_examples_of_updates_work(reader, tmp_path):
     files = {
         "/checkpoints/step-7.gguf": checkpoint_gguf(1),
         "/checkpoints/step-7": checkpoint(1),
         "/adapters/poet-2": lora(1),
     }
     replicas = [{"name": "cpu"}, {"name": "gguf", "source": str(checkpoint_gguf(0))}]
-    with attached(*replicas, model=small(), admin_key=ADMIN_KEY) as gateway:
+    settings = {"admin_key": ADMIN_KEY, "state_dir": str(tmp_path / "state")}
+    with attached(*replicas, model=small(), **settings) as gateway:
         assert reader.follow("weights", gateway, files).count('"result":"updated"') == 4
 
 
@@ -157,5 +160,13 @@ def test_no_page_with_a_request_is_left_out():
         scripts = [text for _, text in blocks(page, "sh", "python")]
         return any(":8000" in each for each in scripts)
 
-    followed = {*ON_THE_USUAL_GATEWAY, "README", "embeddings", "batch", "weights"}
+    followed = {
+        *ON_THE_USUAL_GATEWAY,
+        "README",
+        "embeddings",
+        "batch",
+        "weights",
+        "agents",
+        "fastapi",
+    }
     assert set(filter(has_requests, PAGES)) == followed

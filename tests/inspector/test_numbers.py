@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+from tests.support.agents import SessionClient
 from tests.support.gateway import attached
-from tests.support.http import joined
+from tests.support.http import joined, user
 from tests.support.inspector import alternatives, facts, number, run, tokens, visit
 from tests.support.parts import SMOL, gguf
 from tests.support.references.forward_pass import TEXTS, assert_close, reference, tokenizer
@@ -115,3 +116,21 @@ def test_a_copied_request_gives_what_the_page_shows(page, gateway, tab, language
         found = joined(map(json.loads, lines))["logprobs"]
         values = found.get("token_logprobs") or [each["logprob"] for each in found["content"]]
     assert_close(number(facts(page.locator("#result"))["Sum of logprobs"]), sum(values))
+
+
+def test_a_sessions_trajectories_are_shown_with_their_masks(page, gateway):
+    session = SessionClient(gateway, sampling={"temperature": 0, "max_tokens": 12})
+    history = user("Name a <b>fruit</b>.")
+    history += [session.chat(history)["message"], *user("Why that one?")]
+    session.chat(history)
+    session.chat(user("Hello."))
+    first, second = session.trajectories()
+    visit(page, gateway, "Session", session=session.card["id"])
+    run(page)
+    classes = tokens(page).evaluate_all("all => all.map(each => each.className)")
+    assert [int("unscored" not in each) for each in classes] == first["loss_mask"]
+    assert "Name a <b>fruit</b>." in "".join(tokens(page).all_text_contents())
+    expected = reference(SMOL).scores(first["token_ids"]) @ first["loss_mask"][1:]
+    assert_close(number(facts(page.locator("#result"))["Sum of logprobs"]), expected, 0.01)
+    page.get_by_role("button", name="Show the next trajectory").click()
+    expect(tokens(page)).to_have_count(len(first["token_ids"]) + len(second["token_ids"]))

@@ -56,3 +56,8 @@ def slowly(script):
                 yield each
 
     return slow
+
+
+def letter_by_letter(text):
+    """Ids that the tokenizer would never give for this text."""
+    return [token for letter in text for token in tokenizer(SMOL).encode(letter)]

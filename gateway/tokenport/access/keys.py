@@ -29,10 +29,16 @@ class Keyring:
             raise _invalid_key_error("This key is not one of the gateway's api_keys.")
         return matches[0]
 
+    def is_admin(self, headers: Mapping[str, str]) -> bool:
+        return bool(self._admin and compare_digest(self._admin, _digest(_bearer(headers).strip())))
+
     def check_admin(self, headers: Mapping[str, str]) -> None:
         """Raise a 401 unless the request has the admin key, or a 404 if none is configured."""
         if self._admin is None:
-            message = "The /admin routes are off. Set admin_key in the config to turn them on."
+            message = (
+                "The admin and control routes are off. Set admin_key in the config to turn them "
+                "on, or for a trainer that sends no key, start the gateway with --trainer-port."
+            )
             raise ApiError(message, code="route_not_found", status=404)
         if not compare_digest(self._admin, _digests(_bearer(headers))[0]):
             raise _invalid_key_error("This key is not the gateway's admin_key.")

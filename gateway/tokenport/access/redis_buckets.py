@@ -5,12 +5,11 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from redis.asyncio import BlockingConnectionPool, Redis
 from redis.exceptions import RedisError
 
 from tokenport.access.token_buckets import RateLimitCharge, RateLimitUsage
 from tokenport.config.schema import KeyConfig, SharedLimitsConfig
-from tokenport_adapters.errors import LoadError
+from tokenport.control.storage.redis_server import LUA_NOW, cancellable, connect
 
 log = logging.getLogger(__name__)
 
@@ -18,11 +17,8 @@ _CALL_SECONDS = 1.0
 _HEARTBEAT_SECONDS = 2.0
 # A permit expires unless it is renewed, so that a killed gateway's permits are released.
 _PERMIT_SECONDS = 15
-_CONNECTIONS = 32
 
-# The scripts use Redis's clock, since the gateways' clocks may differ.
-_NOW = "local time = redis.call('TIME'); local now = time[1] + time[2] / 1e6\n"
-_APPLY = f"""{_NOW}
+_APPLY = f"""{LUA_NOW}
 local rpm, tpm, most = tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
 local more_requests, more_tokens = tonumber(ARGV[4]), tonumber(ARGV[5])
 local acquires, releases, forced = ARGV[6], ARGV[7], ARGV[8] == '1'
@@ -52,7 +48,7 @@ if exceeded == '' then
 end
 return {{tostring(requests), tostring(tokens), exceeded}}
 """
-_RENEW = f"""{_NOW}
+_RENEW = f"""{LUA_NOW}
 for _, permit in ipairs(ARGV) do redis.call('ZADD', KEYS[1], 'XX', now, permit) end
 redis.call('EXPIRE', KEYS[1], {_PERMIT_SECONDS})
 """
@@ -65,14 +61,7 @@ class RedisTokenBuckets:
         self, config: SharedLimitsConfig, held_permits: Callable[[], dict[str, set[str]]]
     ) -> None:
         self.config, self.down = config, False
-        try:
-            pool = BlockingConnectionPool.from_url(
-                config.url, max_connections=_CONNECTIONS, timeout=None, decode_responses=True
-            )
-        except ValueError:
-            # The library's message can quote a password.
-            raise LoadError("shared_limits.url is not a valid Redis URL") from None
-        self._redis = Redis.from_pool(pool)
+        self._redis = connect(config, decode_responses=True)
         self._apply, self._renew = map(self._redis.register_script, (_APPLY, _RENEW))
         self._held_permits = held_permits
         self._heartbeat_task: asyncio.Task[None] | None = None
@@ -117,7 +106,7 @@ class RedisTokenBuckets:
         """Await a Redis call. If it fails or times out, mark Redis as down and return None."""
         try:
             async with asyncio.timeout(_CALL_SECONDS):
-                return await call
+                return await cancellable(call)
         except (RedisError, OSError, TypeError) as error:
             if not self.down:
                 cause = f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -12,6 +12,8 @@ _LABELS = {
     "return_token_ids": "`return_token_ids`, `skip_special_tokens: false`",
     "structured_outputs": "`structured_outputs`, `response_format`, required or strict tools",
     "resume+grammar": "The same, under a grammar (`resume+grammar`)",
+    "logprob_token_ids": "`logprob_token_ids`, `token_ids_logprob`",
+    "prompt_logprob_token_ids": "`prompt_logprob_token_ids`, `logprob_token_ids` in `/v1/logprobs`",
     "lora": "A LoRA adapter (`model: name:lora`)",
     "encoder_decoder": "An encoder-decoder model",
     "next": "`next`, and so [beam search](decoding.md#beams)",
@@ -58,6 +60,7 @@ def page() -> str:
         if description.startswith("Another name") or name in (
             "skip_special_tokens",
             "response_format",
+            "routed_experts_prompt_start",
         ):
             continue
         first_word = description.partition(",")[0]

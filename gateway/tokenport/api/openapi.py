@@ -17,6 +17,7 @@ from starlette.routing import BaseRoute
 from tokenport.api.http.responses import EventStream, TextReply
 from tokenport.api.http.route import GatewayRoute
 from tokenport.api.routers import ROUTERS
+from tokenport.params.validation import Fields
 
 INFO: dict[str, Any] = {
     "title": "Tokenport",
@@ -30,6 +31,7 @@ _BEARER = {"type": "http", "scheme": "bearer"}
 _SECURITY: dict[str, Any] = {
     "open": [{}],
     "key": [{"api_key": []}, {}],
+    "key or admin": [{"api_key": []}, {"admin_key": []}, {}],
     "admin": [{"admin_key": []}],
 }
 _NOT_JSON = {EventStream: "text/event-stream", TextReply: "text/plain"}
@@ -70,12 +72,19 @@ def document(routes: Sequence[BaseRoute] = ()) -> dict[str, Any]:
             body["content"]["application/json"]["schema"] = body_refs[
                 handler.body_type, "validation"
             ]
-            body["required"] = True
+            body["required"] = not handler.body_type.may_be_empty
+        if handler.query_type:
+            operation.setdefault("parameters", []).extend(_query_parameters(handler.query_type))
         for status, response in operation["responses"].items():
             kinds = handler.reply_types if status == "200" else [handler.error_type]
             response["content"] = _content(kinds, schemas)
     components["schemas"] = dict(sorted(schemas.items()))
     return whole
+
+
+def _query_parameters(kind: type[Fields]) -> list[dict[str, Any]]:
+    fields = kind.model_json_schema(schema_generator=_WithoutTitles)["properties"]
+    return [{"name": name, "in": "query", "schema": schema} for name, schema in fields.items()]
 
 
 def _content(kinds: Sequence[Any], schemas: dict[str, Any]) -> dict[str, Any]:

@@ -21,6 +21,8 @@ from tokenport.server import GatewayServer
 from tokenport.state import GatewayState
 from tokenport_adapters.errors import LoadError
 
+log = logging.getLogger(__name__)
+
 
 def serve(
     model: Annotated[
@@ -48,29 +50,43 @@ def serve(
         list[str] | None,
         typer.Option("--option", "-o", metavar="KEY=VALUE", help="An engine option; repeatable."),
     ] = None,
+    logprobs_mode: Annotated[
+        str | None, typer.Option(help="For requests that name none: raw, temperature or processed.")
+    ] = None,
+    state_dir: Annotated[
+        str | None, typer.Option(help="A folder in which weight updates and adapters are stored.")
+    ] = None,
     host: str = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
+    trainer_port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, help="A second port, on which no route needs a key."),
+    ] = None,
+    trainer_host: Annotated[str | None, typer.Option(help="Default: 127.0.0.1.")] = None,
 ) -> None:
     """Serve one model, or those in a config file."""
     if model and model.endswith((".yaml", ".yml")):
         fail(f"for a config file, write --config {model}")
+    if trainer_host and trainer_port is None:
+        fail("--trainer-host needs --trainer-port")
+    for_a_model = model, engine, url, name, alias, tokenizer, chat_template, task, option
     try:
         if model and not config:
             replica = {"engine": engine, "url": url, "options": _options(option or [])}
-            entry = {"source": model, "aliases": alias, "replicas": [replica]}
+            entry: dict[str, Any] = {"source": model, "aliases": alias, "replicas": [replica]}
             entry |= {"tokenizer": tokenizer, "chat_template": chat_template, "task": task}
-            settings = parse_config({"models": {name or model: entry}})
-        elif config and not (
-            model or engine or url or name or alias or tokenizer or chat_template or task or option
-        ):
+            if logprobs_mode:
+                entry["defaults"] = {"logprobs_mode": logprobs_mode.removesuffix("_logprobs")}
+            settings = parse_config({"models": {name or model: entry}, "state_dir": state_dir})
+        elif config and not any((*for_a_model, logprobs_mode, state_dir)):
             settings = load_config(config)
         else:
-            fail("give either MODEL or --config FILE; --config goes with --host and --port only")
+            fail("give either MODEL or --config FILE; --config goes with hosts and ports only")
     except ConfigError as error:
         fail(f"{error.path[-1]}: {error.message}")
     except ConfigFileError as error:
         fail(error)
-    _run(settings, config, host, port)
+    _run(settings, config, host, port, trainer_host or "127.0.0.1", trainer_port)
 
 
 def _options(pairs: list[str]) -> dict[str, Any]:
@@ -83,26 +99,53 @@ def _options(pairs: list[str]) -> dict[str, Any]:
     return options
 
 
-def _run(config: Config, file: Path | None, host: str, port: int) -> None:
-    # Before any load, so that a port in use is found at once.
-    is_ipv6 = ":" in host
+def _listen(host: str, port: int, flags: str) -> socket.socket:
     try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if is_ipv6 else socket.AF_INET
-        )
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
     except OSError as error:
         cause = str(error.strerror).partition(" (while")[0]
-        fail(f"cannot listen on {host} port {port}: {cause}. Choose another --host or --port.")
+        fail(f"cannot listen on {host} port {port}: {cause}. Choose another {flags}.")
+
+
+def _url(host: str, port: int) -> str:
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def _is_exposed(listener: socket.socket) -> bool:
+    return not ip_address(listener.getsockname()[0]).is_loopback
+
+
+def _run(
+    config: Config,
+    file: Path | None,
+    host: str,
+    port: int,
+    trainer_host: str,
+    trainer_port: int | None,
+) -> None:
+    # Before any load, so that a port in use is found at once.
+    listener, trainer = _listen(host, port, "--host or --port"), None
+    if trainer_port is not None:
+        trainer = _listen(trainer_host, trainer_port, "--trainer-host or --trainer-port")
+        trainer_port = trainer.getsockname()[1]
+    # A request's port is all that tells whether it needs a key.
+    if trainer_port == (port := listener.getsockname()[1]):
+        fail("--trainer-port must differ from --port")
     _set_up_logs()
     allow_many_connections()
     # While a thread works on a huge prompt, each read and write of a stream waits this long.
     sys.setswitchinterval(0.0002)
-    address, port = listener.getsockname()[:2]
-    url = f"http://{f'[{host}]' if is_ipv6 else host}:{port}"
+    if trainer:
+        log.info("trainers need no key at %s", _url(*trainer.getsockname()[:2]))
+        if _is_exposed(trainer):
+            log.warning("whoever reaches the trainer's port can replace the models' weights")
 
     async def run() -> None:
-        state = GatewayState(config, file, exposed=not ip_address(address).is_loopback)
-        await GatewayServer(build_app(state)).serve_on(listener, url)
+        server = GatewayServer(
+            build_app(GatewayState(config, file, _is_exposed(listener), trainer_port))
+        )
+        await server.serve_on(listener, _url(host, port), *filter(None, [trainer]))
 
     try:
         uvloop.run(run())

@@ -8,15 +8,18 @@ from tokenport.client.experience import (
     extract_logprobs,
 )
 from tokenport.client.gateway_calls import GatewayError
+from tokenport.client.recorded_session import AsyncSession, Session
 from tokenport.client.synchronous import Client
 
 __all__ = [
     "AsyncClient",
     "AsyncConversation",
+    "AsyncSession",
     "Client",
     "Conversation",
     "Experience",
     "GatewayError",
+    "Session",
     "convert_api_output_to_experience",
     "extract_logprobs",
 ]

@@ -15,11 +15,13 @@ from tokenport.client.experience import Experience, Json
 from tokenport.client.gateway_calls import (
     Call,
     ClientRequest,
+    GatewayError,
     Prompts,
     Source,
     read_reply,
     retry_delay,
 )
+from tokenport.client.recorded_session import AsyncSession
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
@@ -59,6 +61,17 @@ class AsyncClient(BaseClient):
     ) -> Json:
         return await self._run(self._calls.update_weights(source, version, sources))
 
+    def session(
+        self,
+        *,
+        id: str | None = None,
+        sampling: Mapping[str, Any] | None = None,
+        metadata: Json | None = None,
+        ttl: float | None = None,
+    ) -> AsyncSession:
+        arguments = self._session_arguments(id=id, sampling=sampling, metadata=metadata, ttl=ttl)
+        return AsyncSession(self._run, *arguments)
+
     def get_openai_client(self) -> "AsyncOpenAI":
         return self._openai
 
@@ -83,7 +96,7 @@ class AsyncClient(BaseClient):
     def _openai(self) -> "AsyncOpenAI":
         from tokenport.client.openai_hooks import async_openai_class
 
-        return async_openai_class(self.model, self._history)(**self._openai_settings())
+        return async_openai_class(self.model, self._recorder())(**self._openai_settings())
 
     def _reset_on_new_loop(self) -> None:
         """Drop the HTTP client if the event loop has changed.
@@ -99,7 +112,12 @@ class AsyncClient(BaseClient):
         try:
             request = next(call)
             while True:
-                request = call.send(await self._send(request))
+                try:
+                    reply = await self._send(request)
+                except GatewayError as error:
+                    request = call.throw(error)
+                else:
+                    request = call.send(reply)
         except StopIteration as end:
             result: T = end.value
             return result

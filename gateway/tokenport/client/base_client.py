@@ -6,6 +6,8 @@ import httpx
 
 from tokenport.client.experience import Experience
 from tokenport.client.gateway_calls import ClientRequest, GatewayCalls
+from tokenport.client.recording import ChatRecorder
+from tokenport.client.sampled_turns import SampledTurns
 
 # There is no read timeout, because the gateway has its own deadlines for engines.
 HTTP_SETTINGS: dict[str, Any] = {
@@ -28,7 +30,8 @@ class BaseClient:
     ) -> None:
         """Store the settings. `update_weights` sends `admin_key`, or else `api_key`."""
         self.url, self.model = url.rstrip("/").removesuffix("/v1"), model
-        self._api_key, self._calls = api_key, GatewayCalls(model, api_key, admin_key)
+        self._turns = SampledTurns() if enable_history else None
+        self._api_key, self._calls = api_key, GatewayCalls(model, api_key, admin_key, self._turns)
         self._history: list[Experience] | None = [] if enable_history else None
 
     def extract_experience_from_history(self, clear_history: bool = True) -> list[Experience]:
@@ -53,6 +56,15 @@ class BaseClient:
         headers = {"authorization": f"Bearer {request.key}"} if request.key else {}
         url = self.url + request.path
         return {"method": request.method, "url": url, "json": request.body, "headers": headers}
+
+    def _recorder(self) -> ChatRecorder | None:
+        if self._history is None or self._turns is None:
+            return None
+        return ChatRecorder(self._history, self._turns)
+
+    def _session_arguments(self, **settings: Any) -> tuple[Any, ...]:
+        settings["sampling"] = dict(settings["sampling"] or {})
+        return self.url, self._openai_settings()["api_key"], self._calls, settings
 
     def _openai_settings(self) -> dict[str, Any]:
         # Always pass a key, or the SDK would send the one for OpenAI itself from the environment.

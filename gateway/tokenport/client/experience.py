@@ -28,6 +28,7 @@ class Experience:
     response_text: str | None = None
     finish_reason: str | None = None
     weight_version: str | None = None
+    """None if several versions made the response."""
     model: str | None = None
     """The model's name as the request gave it, including any LoRA adapter."""
     message: Json | None = None
@@ -80,7 +81,7 @@ def from_choice(choice: Json, reply: Json) -> Experience:
         prompt_text=described.get("prompt_text"),
         response_text=(message.get("content") or "") if message else choice["text"],
         finish_reason=choice.get("finish_reason"),
-        weight_version=choice.get("weight_version"),
+        weight_version=None if choice.get("weight_versions") else choice.get("weight_version"),
         model=reply.get("model"),
         message=message,
     )
@@ -97,6 +98,21 @@ def from_scores(scored: Json) -> Experience:
         logprobs=np.array(scored["logprobs"][start:], dtype=np.float32),
         action_mask=np.array(mask[start:], dtype=np.bool_),
         weight_version=scored["weight_version"],
+    )
+
+
+def from_trajectory(trajectory: Json) -> Experience:
+    """Build an experience, without its texts, from a trajectory that has tokens in its loss."""
+    spans, versions = trajectory["spans"], trajectory["weight_versions"]
+    start, models = spans[0]["start"], {span["model"] for span in spans}
+    return Experience(
+        tokens=np.array(trajectory["token_ids"], dtype=np.int64),
+        prompt_length=start,
+        logprobs=np.array(trajectory["logprobs"][start:], dtype=np.float32),
+        action_mask=np.array(trajectory["loss_mask"][start:], dtype=np.bool_),
+        finish_reason=trajectory["finish_reason"],
+        weight_version=versions[0] if len(versions) == 1 else None,
+        model=models.pop() if len(models) == 1 else None,
     )
 
 

@@ -19,14 +19,17 @@ from tokenport.client.experience import (
     Json,
     convert_api_output_to_experience,
     from_scores,
+    from_trajectory,
     plain_messages,
 )
+from tokenport.client.sampled_turns import SampledTurns
 
 T = TypeVar("T")
 Source = str | os.PathLike[str]
 Prompts = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]] | NDArray[np.integer]
 
 EXPERIENCE_FIELDS = {"return_token_ids": True, "return_prompt_text": True}
+_TRAJECTORIES_AT_ONCE = 16
 _RETRIES = 5
 _MAX_RETRY_DELAY = 60.0
 
@@ -85,7 +88,10 @@ def read_reply(response: httpx.Response) -> Json:
 class GatewayCalls:
     """Builds the requests and reads the replies of each client method."""
 
-    def __init__(self, model: str, api_key: str | None, admin_key: str | None) -> None:
+    def __init__(
+        self, model: str, api_key: str | None, admin_key: str | None, turns: SampledTurns | None
+    ) -> None:
+        self._turns = turns
         self._model, self._api_key, self._admin_key = model, api_key, admin_key or api_key
 
     def generate(self, prompts: Prompts, sampling: Json) -> Call[list[Experience]]:
@@ -96,9 +102,34 @@ class GatewayCalls:
         return convert_api_output_to_experience(reply)
 
     def chat(self, messages: Sequence[Any], sampling: Json) -> Call[list[Experience]]:
-        fields = {"messages": plain_messages(messages), "logprobs": True}
+        given, turns, model = (
+            plain_messages(messages),
+            self._turns,
+            sampling.get("model", self._model),
+        )
+        fields = {"messages": turns.with_ids(model, given) if turns else given, "logprobs": True}
         reply = yield self._post("/v1/chat/completions", _experience_body(fields, sampling))
-        return convert_api_output_to_experience(reply)
+        experiences = convert_api_output_to_experience(reply)
+        if turns:
+            turns.remember(model, given, experiences)
+        return experiences
+
+    def create_session(self, settings: Json) -> Call[str]:
+        sampling = {name: _jsonable(value) for name, value in settings["sampling"].items()}
+        body = {**settings, "sampling": sampling}
+        return str((yield ClientRequest("POST", "/sessions", body, self._api_key))["id"])
+
+    def trajectories(self, session: str) -> Call[list[Experience]]:
+        found: list[Json] = []
+        while True:
+            query = f"offset={len(found)}&limit={_TRAJECTORIES_AT_ONCE}"
+            path = f"/sessions/{session}/trajectories?{query}"
+            found += (page := (yield ClientRequest("GET", path, None, self._api_key))["data"])
+            if len(page) < _TRAJECTORIES_AT_ONCE:
+                return [from_trajectory(each) for each in found if each["spans"]]
+
+    def delete_session(self, session: str) -> Call[None]:
+        yield ClientRequest("DELETE", f"/sessions/{session}", None, self._api_key)
 
     def logprobs(self, tokens: Any, temperature: float) -> Call[NDArray[np.float32]]:
         ids = _jsonable(tokens)

@@ -11,15 +11,14 @@ from typing import Any
 
 from openai import AsyncOpenAI, OpenAI
 
-from tokenport.client.experience import Experience
 from tokenport.client.recording import ChatRecorder
 
 _HOOKS = ("_prepare_options", "_process_response_data")
 
 
-def sync_openai_class(model: str, history: list[Experience] | None) -> type[OpenAI]:
-    """Return a subclass of `OpenAI` that adds its chats to `history`, unless that is None."""
-    recorder = _recorder(history)
+def sync_openai_class(model: str, recorder: ChatRecorder | None) -> type[OpenAI]:
+    """Return a subclass of `OpenAI` whose chats go to the recorder, if there is one."""
+    _check_hooks(recorder)
 
     class TokenportOpenAI(OpenAI):
         model_path = model
@@ -28,15 +27,16 @@ def sync_openai_class(model: str, history: list[Experience] | None) -> type[Open
             return _add_fields(recorder, super()._prepare_options(options))
 
         def _process_response_data(self, *, data: Any, cast_to: Any, response: Any) -> Any:
-            recorder.record(data, response)
+            if recorder:
+                recorder.record(data, response)
             return super()._process_response_data(data=data, cast_to=cast_to, response=response)
 
     return TokenportOpenAI
 
 
-def async_openai_class(model: str, history: list[Experience] | None) -> type[AsyncOpenAI]:
-    """Return a subclass of `AsyncOpenAI` that adds its chats to `history`, unless that is None."""
-    recorder = _recorder(history)
+def async_openai_class(model: str, recorder: ChatRecorder | None) -> type[AsyncOpenAI]:
+    """Return a subclass of `AsyncOpenAI` whose chats go to the recorder, if there is one."""
+    _check_hooks(recorder)
 
     class TokenportAsyncOpenAI(AsyncOpenAI):
         model_path = model
@@ -45,19 +45,20 @@ def async_openai_class(model: str, history: list[Experience] | None) -> type[Asy
             return _add_fields(recorder, await super()._prepare_options(options))
 
         def _process_response_data(self, *, data: Any, cast_to: Any, response: Any) -> Any:
-            recorder.record(data, response)
+            if recorder:
+                recorder.record(data, response)
             return super()._process_response_data(data=data, cast_to=cast_to, response=response)
 
     return TokenportAsyncOpenAI
 
 
-def _recorder(history: list[Experience] | None) -> ChatRecorder:
-    if history is not None and not all(hasattr(OpenAI, hook) for hook in _HOOKS):
+def _check_hooks(recorder: ChatRecorder | None) -> None:
+    if recorder and not all(hasattr(OpenAI, hook) for hook in _HOOKS):
         raise RuntimeError("This version of the openai package cannot be recorded.")
-    return ChatRecorder(history)
 
 
-def _add_fields(recorder: ChatRecorder, options: Any) -> Any:
-    if fields := recorder.extra_fields(options.method, options.url):
-        options.extra_json = {**(options.extra_json or {}), **fields}
+def _add_fields(recorder: ChatRecorder | None, options: Any) -> Any:
+    if recorder and (options.method, options.url) == ("post", "/chat/completions"):
+        given = options.extra_json or {}
+        options.extra_json = {**given, **recorder.extra_fields({**options.json_data, **given})}
     return options

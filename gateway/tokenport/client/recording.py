@@ -1,5 +1,6 @@
 """The recording of chats made through the openai SDK as experiences."""
 
+import json
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -8,32 +9,35 @@ from tokenport.client.experience import (
     Json,
     convert_api_output_to_experience,
     from_choice,
+    plain_messages,
 )
 from tokenport.client.gateway_calls import EXPERIENCE_FIELDS
-
-_CHAT = "/chat/completions"
+from tokenport.client.sampled_turns import SampledTurns
 
 
 class ChatRecorder:
-    """Appends an experience to `history` for each finished choice. With None, it does nothing."""
+    """Appends an experience to `history` for each finished choice."""
 
-    def __init__(self, history: list[Experience] | None) -> None:
-        self._history = history
+    def __init__(self, history: list[Experience], turns: SampledTurns) -> None:
+        self._history, self._turns = history, turns
         self._streams: WeakKeyDictionary[Any, _ChunkAccumulator] = WeakKeyDictionary()
 
-    def extra_fields(self, method: str, path: str) -> Json:
-        """Return the fields to add to a request so that its reply can be recorded."""
-        if self._history is not None and path == _CHAT and method == "post":
-            return {**EXPERIENCE_FIELDS, "logprobs": True}
-        return {}
+    def extra_fields(self, body: Json) -> Json:
+        """Return the fields that let a chat be recorded, and extend the turns before it."""
+        messages = self._turns.with_ids(body["model"], plain_messages(body["messages"]))
+        return {**EXPERIENCE_FIELDS, "logprobs": True, "messages": messages}
 
     def record(self, data: Any, response: Any) -> None:
         """Record a whole reply or one chunk. `response` identifies the chunk's stream."""
-        kind = data.get("object") if isinstance(data, dict) else None
-        if self._history is not None and kind == "chat.completion":
-            self._history += convert_api_output_to_experience(data)
-        elif self._history is not None and kind == "chat.completion.chunk":
-            self._history += self._streams.setdefault(response, _ChunkAccumulator()).add(data)
+        kind, finished = data.get("object") if isinstance(data, dict) else None, []
+        if kind == "chat.completion":
+            finished = convert_api_output_to_experience(data)
+        elif kind == "chat.completion.chunk":
+            finished = self._streams.setdefault(response, _ChunkAccumulator()).add(data)
+        if finished:
+            self._history += finished
+            body = json.loads(response.request.content)
+            self._turns.remember(body["model"], body["messages"], finished)
 
 
 class _ChunkAccumulator:

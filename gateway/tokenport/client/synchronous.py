@@ -15,11 +15,13 @@ from tokenport.client.experience import Experience, Json
 from tokenport.client.gateway_calls import (
     Call,
     ClientRequest,
+    GatewayError,
     Prompts,
     Source,
     read_reply,
     retry_delay,
 )
+from tokenport.client.recorded_session import Session
 
 if TYPE_CHECKING:
     from openai import OpenAI
@@ -65,6 +67,21 @@ class Client(BaseClient):
         """
         return self._run(self._calls.update_weights(source, version, sources))
 
+    def session(
+        self,
+        *,
+        id: str | None = None,
+        sampling: Mapping[str, Any] | None = None,
+        metadata: Json | None = None,
+        ttl: float | None = None,
+    ) -> Session:
+        """Return a session for a `with` block, under whose `base_url` an agent is recorded.
+
+        `sampling` overrides what the agent sends.
+        """
+        arguments = self._session_arguments(id=id, sampling=sampling, metadata=metadata, ttl=ttl)
+        return Session(self._run, *arguments)
+
     def get_openai_client(self) -> "OpenAI":
         """Return an openai SDK client for this gateway, with the model's name as `model_path`."""
         return self._openai
@@ -88,13 +105,18 @@ class Client(BaseClient):
     def _openai(self) -> "OpenAI":
         from tokenport.client.openai_hooks import sync_openai_class
 
-        return sync_openai_class(self.model, self._history)(**self._openai_settings())
+        return sync_openai_class(self.model, self._recorder())(**self._openai_settings())
 
     def _run(self, call: Call[T]) -> T:
         try:
             request = next(call)
             while True:
-                request = call.send(self._send(request))
+                try:
+                    reply = self._send(request)
+                except GatewayError as error:
+                    request = call.throw(error)
+                else:
+                    request = call.send(reply)
         except StopIteration as end:
             result: T = end.value
             return result

@@ -62,6 +62,14 @@ class Limits(Fields):
     max_top_logprobs: PositiveInt = 20
     max_logprob_entries: PositiveInt = 4_000_000
     """The most logprobs that a request could return, alternatives included."""
+    max_sessions: PositiveInt = 10_000
+    max_session_tokens: PositiveInt = 2_000_000
+    """The most tokens that one session may hold before a call."""
+    max_recorded_tokens: PositiveInt = 100_000_000
+    """The most tokens of all sessions that one gateway process holds."""
+    max_session_reply_tokens: PositiveInt = 32_000_000
+    """The most tokens in one reply of traces or trajectories."""
+    max_session_ttl: PositiveFloat = 86_400.0
     first_token_timeout: PositiveFloat = 600.0
     next_token_timeout: PositiveFloat = 300.0
     max_failovers: NonNegativeInt = 3
@@ -120,6 +128,8 @@ class ModelDefaults(SamplingFields):
     """What a model's requests get for the fields that they leave out."""
 
     stream_tool_calls: bool = False
+    return_sampling_mask: bool | None = None
+    return_routed_experts: bool = False
 
 
 class ModelConfig(Fields):
@@ -190,7 +200,7 @@ class KeyConfig(Fields):
 
 
 class SharedLimitsConfig(Fields):
-    """The Redis or Valkey server through which gateways share rate limits."""
+    """The Redis or Valkey server through which gateways share limits, sessions and state."""
 
     url: StoreUrl = Field(repr=False)
     prefix: Text = "tokenport"
@@ -216,6 +226,8 @@ class Config(Fields):
     api_keys: list[KeyConfig] = Field(default=[])
     admin_key: Secret | None = Field(None, repr=False)
     shared_limits: SharedLimitsConfig | None = None
+    state_dir: Text | None = None
+    """A folder for weight versions, adapters, drains and pauses, so that they outlive a restart."""
     cors_origins: list[Origin] = Field(default=[])
     image_hosts: list[Host] = Field(default=[])
     shutdown: ShutdownConfig = Field(default_factory=ShutdownConfig)

@@ -133,6 +133,8 @@ def _resolve_paths(config: Config, folder: Path) -> None:
         is_path = value.startswith(("./", "../", "~")) or value.endswith((".gguf", ".jinja"))
         return str(path) if is_path or path.exists() else value
 
+    if config.state_dir:
+        config.state_dir = str(folder.absolute() / Path(config.state_dir).expanduser())
     for model in config.models.values():
         model.source = resolve(model.source)
         model.tokenizer = model.tokenizer and resolve(model.tokenizer)

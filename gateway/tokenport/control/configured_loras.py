@@ -1,5 +1,9 @@
 """The LoRA adapters that a model's config names, and how a reload changes them."""
 
+from hashlib import sha256
+
+import msgspec
+
 from tokenport.config.schema import ModelConfig
 from tokenport.control.desired_state import DesiredState, Lora, Sources
 from tokenport.control.reconciler import Reconciler
@@ -26,7 +30,7 @@ class ConfiguredLoras:
     async def load(self, reconciler: Reconciler, replicas: list[Replica]) -> None:
         for lora in self._added:
             try:
-                await reconciler.load_lora(lora, replicas)
+                await reconciler.run(reconciler.load_lora(lora, replicas))
             except LoadError as error:
                 raise LoadError(f"adapter '{lora.name}': {error}") from error
 
@@ -34,12 +38,18 @@ class ConfiguredLoras:
         for name in self._removed:
             desired.loras.pop(name, None)
         desired.loras |= {lora.name: lora for lora in self._added}
+        desired.configured = {name: _digest(each) for name, each in self._sources.items()}
         self.release()
 
     def release(self) -> None:
         """Drop this object's references, so that adapters which are not desired get unloaded."""
         while self._added:
             self._added.pop().references -= 1
+
+
+def _digest(sources: Sources) -> str:
+    data = msgspec.json.encode([sources.default, sorted(sources.by_label.items())])
+    return sha256(data).hexdigest()[:16]
 
 
 def _sources(config: ModelConfig, name: str) -> Sources:

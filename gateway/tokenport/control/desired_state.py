@@ -54,6 +54,8 @@ class DesiredState:
     checkpoint: Checkpoint | None = None
     """The last weight update that some replica took."""
     loras: dict[str, Lora] = field(default_factory=dict)
+    configured: dict[str, str] = field(default_factory=dict)
+    """A hash of the sources of each adapter that the config names."""
 
     def version(self) -> str | None:
         """Return the version of the last weight update, or None before any."""

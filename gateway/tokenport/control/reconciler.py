@@ -1,4 +1,4 @@
-"""Changes a model's desired weights and adapters, and keeps its replicas in line with them."""
+"""Keeps a model's replicas in line with its desired weights and adapters."""
 
 import asyncio
 import logging
@@ -6,9 +6,9 @@ from collections.abc import Coroutine
 from contextvars import Context
 from typing import Any, TypeVar
 
-from tokenport.control.desired_state import Checkpoint, DesiredState, Lora
+from tokenport.control.desired_state import DesiredState, Lora
 from tokenport.control.lora_loading import load_missing_loras, load_new_lora
-from tokenport.control.rollout import UpdateOutcome, catch_up, roll_out
+from tokenport.control.rollout import catch_up
 from tokenport.routing.pool import Pool
 from tokenport.routing.replicas.replica import Replica
 
@@ -22,6 +22,7 @@ class Reconciler:
     """The control loop of one pool.
 
     It makes one change at a time, and updates the replicas that restart or join later.
+    Whatever loads anything goes through `run`.
     """
 
     def __init__(self, pool: Pool, desired: DesiredState) -> None:
@@ -32,23 +33,26 @@ class Reconciler:
         self._loaded: list[Lora] = []
         """The adapters that replicas may hold: the desired ones, and those still in use."""
 
-    async def update_weights(self, checkpoint: Checkpoint) -> dict[Replica, UpdateOutcome]:
-        return await self._change(roll_out(self._pool, self.desired, checkpoint))
-
     async def load_lora(self, lora: Lora, replicas: list[Replica]) -> None:
         """Load an adapter, which stays loaded only while it is referenced or desired."""
-        await self._change(self._load_lora(lora, replicas))
+        self._loaded.append(lora)
+        await load_new_lora(lora, replicas)
+
+    async def adopt_lora(self, lora: Lora) -> None:
+        """Load an adapter that another gateway has checked, and desire it even if that fails."""
+        self._loaded.append(lora)
+        for replica in self._pool.replicas:
+            replica.loras.forget_refusal(lora.key)
+            if replica.alive and not replica.outdated:
+                await load_missing_loras(replica, [lora])
+        self.desired.loras[lora.name] = lora
 
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _load_lora(self, lora: Lora, replicas: list[Replica]) -> None:
-        self._loaded.append(lora)
-        await load_new_lora(lora, replicas)
-
-    async def _change(self, work: Coroutine[Any, Any, T]) -> T:
+    async def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Run a change under the lock, and to its end even if the caller is cancelled."""
 
         async def locked() -> T:
@@ -58,10 +62,11 @@ class Reconciler:
             finally:
                 work.close()
 
-        self._loop_task = self._loop_task or self._spawn(self._reconcile_forever())
-        return await asyncio.shield(self._spawn(locked()))
+        self._loop_task = self._loop_task or self.spawn(self._reconcile_forever())
+        return await asyncio.shield(self.spawn(locked()))
 
-    def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Start a task that ends with the reconciler."""
         task = asyncio.create_task(work, context=Context())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)

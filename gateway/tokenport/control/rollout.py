@@ -1,6 +1,7 @@
 """Rolling weight updates: one replica at a time loads a checkpoint, while the others serve."""
 
 import logging
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Literal
@@ -44,14 +45,18 @@ class UpdateOutcome:
 
 
 async def roll_out(
-    pool: Pool, desired: DesiredState, checkpoint: Checkpoint
+    pool: Pool, desired: DesiredState, checkpoint: Checkpoint, begin: Callable[[], Awaitable[None]]
 ) -> dict[Replica, UpdateOutcome]:
-    """Update every replica. If none takes it, raise `ApiError` and keep the old version."""
+    """Update every replica. If none takes it, raise `ApiError` and keep the old version.
+
+    `begin` is awaited once the update is found sound, before any replica is touched.
+    """
     try:
         found = await check_for_all(pool.replicas, checkpoint)
     except LoadError as error:
         raise ApiError(f"No replica was touched: {error}.", code="invalid_weights") from error
     is_repeat, version = _is_repeat(pool, desired.checkpoint, checkpoint), checkpoint.version
+    await begin()
     outcomes: dict[Replica, UpdateOutcome] = {}
     for replica, files in found.items():
         if is_repeat and replica.alive and replica.is_current and replica.weight_version == version:
@@ -76,12 +81,43 @@ async def catch_up(pool: Pool, desired: DesiredState, replica: Replica) -> None:
     """Update a replica that was down during the last rollout, has restarted since, or is new."""
     checkpoint = desired.checkpoint
     assert checkpoint
+    _record(pool, replica, await _try_update(pool, desired, replica, checkpoint), is_retry=True)
+
+
+async def adopt(
+    pool: Pool,
+    desired: DesiredState,
+    checkpoint: Checkpoint,
+    needs_no_update: Callable[[Replica], Awaitable[bool]],
+) -> None:
+    """Roll out an update that is already in force. A replica that fails it is left out."""
+    outcomes: dict[Replica, UpdateOutcome] = {}
+    for replica in pool.replicas:
+        if await needs_no_update(replica):
+            outcome = UpdateOutcome("unchanged")
+        else:
+            outcome = await _try_update(pool, desired, replica, checkpoint)
+        # Under a version that is used again, its old weights must not pass for the new.
+        is_mistakable = not outcome.succeeded and replica.weight_version == checkpoint.version
+        outcomes[replica] = replace(outcome, miss="interrupted") if is_mistakable else outcome
+    desired.checkpoint = checkpoint
+    for replica, outcome in outcomes.items():
+        _record(pool, replica, outcome, is_retry=False)
+
+
+def has_same_files(current: Checkpoint, new: Checkpoint) -> bool:
+    is_same = all(current.files.get(path, files) == files for path, files in new.files.items())
+    return is_same and current.sources == new.sources
+
+
+async def _try_update(
+    pool: Pool, desired: DesiredState, replica: Replica, checkpoint: Checkpoint
+) -> UpdateOutcome:
     try:
         files = await check_for(replica, checkpoint)
-        outcome = await _update(pool, desired, replica, files, checkpoint.version)
     except (LoadError, EngineError) as error:
-        outcome = UpdateOutcome.from_error(replica, error)
-    _record(pool, replica, outcome, is_retry=True)
+        return UpdateOutcome.from_error(replica, error)
+    return await _update(pool, desired, replica, files, checkpoint.version)
 
 
 def _stale_files(pool: Pool, current: Checkpoint | None, new: Checkpoint) -> list[Files]:

@@ -4,11 +4,20 @@ import asyncio
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 
+from msgspec import Struct
+
 from tokenport.errors import ApiError, shorten
+from tokenport.routing.failover import ABORTED
 from tokenport_adapters.protocol import Step
 
-ABORTED = Step(finish="length")
-"""The last step of a sequence that was aborted."""
+
+class AbortScope(Struct, frozen=True):
+    """Which sequences to abort."""
+
+    key: str | None
+    rid: str | None
+    """None stands for all of the key's."""
+    of_any_key: bool = False
 
 
 class AbortHandle:
@@ -64,9 +73,13 @@ class AbortRegistry:
             for rid in names:
                 del self._open[key, rid]
 
-    def abort(self, key: str | None, rid: str | None) -> int:
-        """Abort a rid's sequences, or all of the key's. Return how many were running."""
-        if rid is not None:
-            return sum(abort.request() for abort in self._open.get((key, rid), ()))
-        rids = [rid for owner, rid in self._open if owner == key]
-        return sum(self.abort(key, each) for each in rids)
+    def abort(self, scope: AbortScope) -> int:
+        """Abort sequences, and return how many were running."""
+        if scope.rid is not None and not scope.of_any_key:
+            return sum(abort.request() for abort in self._open.get((scope.key, scope.rid), ()))
+        return sum(
+            abort.request()
+            for (key, rid), aborts in self._open.items()
+            if (scope.of_any_key or key == scope.key) and scope.rid in (None, rid)
+            for abort in aborts
+        )

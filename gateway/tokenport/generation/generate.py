@@ -4,19 +4,25 @@ from contextlib import aclosing
 from statistics import fmean
 
 from tokenport.errors import ApiError
-from tokenport.generation.abort import ABORTED
 from tokenport.generation.beam.search import BeamSearch
+from tokenport.generation.delta import Delta
 from tokenport.generation.merge import Batches, merge
-from tokenport.generation.output_processor import Delta, OutputProcessor, make_end_check
+from tokenport.generation.output_processor import OutputProcessor, make_end_check
 from tokenport.generation.plan import Plan
+from tokenport.generation.training_extras import TrainingExtras
 from tokenport.models.model import Model
-from tokenport.routing.failover import RESTART, SequenceRun
+from tokenport.routing.failover import ABORTED, RESTART, SequenceRun
 from tokenport.routing.lease import Lease
 from tokenport_adapters.protocol import Step
 
 
 def generate(model: Model, plan: Plan, lease: Lease) -> Batches[Delta]:
     """Stream the deltas of all the plan's sequences. Closing the stream aborts them."""
+    batches = _deltas(model, plan, lease)
+    return plan.recorder.watch(batches, lease) if plan.recorder else batches
+
+
+def _deltas(model: Model, plan: Plan, lease: Lease) -> Batches[Delta]:
     if plan.beam_search:
         firsts = range(0, len(plan.jobs), plan.fields.n)
         return merge([_search_beams(model, plan, first, lease) for first in firsts])
@@ -26,7 +32,7 @@ def generate(model: Model, plan: Plan, lease: Lease) -> Batches[Delta]:
 async def collect(model: Model, plan: Plan, lease: Lease) -> list[Delta]:
     """Run a plan to its end, and return each choice as one delta, with `best_of` applied."""
     outputs: dict[int, Delta] = {}
-    async with aclosing(generate(model, plan, lease)) as batches:
+    async with aclosing(_deltas(model, plan, lease)) as batches:
         async for deltas in batches:
             for delta in deltas:
                 if delta.first:
@@ -41,6 +47,8 @@ async def collect(model: Model, plan: Plan, lease: Lease) -> list[Delta]:
         choices += candidates[: plan.fields.n]
     for index, choice in enumerate(choices):
         choice.index = index
+    if plan.recorder:
+        await plan.recorder.record(choices, lease)
     return choices
 
 
@@ -48,11 +56,15 @@ async def _run_sequence(model: Model, plan: Plan, index: int, lease: Lease) -> B
     run, max_time = SequenceRun(lease, plan.jobs[index], plan.output.stream), plan.fields.max_time
     source = plan.aborts[index].guard(run.steps()) if plan.aborts else run.steps()
     processor = OutputProcessor(plan, index, model.tokenizer)
+    extras = TrainingExtras.of(plan.jobs[index], model.limits)
     async with aclosing(source) as steps:
         async for step in steps:
             if step is RESTART:
                 processor = OutputProcessor(plan, index, model.tokenizer)
+                extras = TrainingExtras.of(plan.jobs[index], model.limits)
             elif delta := processor.process(step):
+                if extras:
+                    extras.add(step, delta)
                 if step is ABORTED:
                     delta.finish_reason, delta.stop_reason = "abort", None
                     break
@@ -64,7 +76,8 @@ async def _run_sequence(model: Model, plan: Plan, index: int, lease: Lease) -> B
                 yield [delta]
     # The engine is released first, so that a slow client cannot keep it decoding past the end.
     assert delta
-    delta.cached_tokens = run.cached_tokens
+    delta.cached_tokens, delta.versions = run.cached_tokens, run.versions
+    delta.experts = extras.experts() if extras else None
     delta.replica = run.replica_name if step is ABORTED else run.finish()
     yield [delta]
 

@@ -26,6 +26,9 @@ def check_entries(jobs: list[Job], limits: Limits) -> None:
 
 def _entries(job: Job) -> int:
     sampled = 0 if job.logprobs is None else job.max_tokens * (1 + job.logprobs)
+    sampled += job.max_tokens * len(job.chosen_ids)
     if scoring := job.scoring:
-        return sampled + (len(job.prompt) - scoring.start) * (1 + scoring.top) + scoring.next
+        positions, chosen = len(job.prompt) - scoring.start, sum(map(len, scoring.chosen))
+        chosen *= positions if len(scoring.chosen) == 1 else 1
+        return sampled + positions * (1 + scoring.top) + chosen + scoring.next
     return sampled

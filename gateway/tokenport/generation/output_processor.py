@@ -1,64 +1,15 @@
 """Turns one sequence's token ids into text: detokenizes, applies stop strings, and parses."""
 
 from collections.abc import Callable
-from typing import Literal
 
-from msgspec import Struct
-
+from tokenport.generation.delta import Delta
 from tokenport.generation.plan import Plan
 from tokenport.text.parsers.reply_parser import ReplyParser
-from tokenport.text.parsers.tool_parser import ToolCallDelta
 from tokenport.text.stop_strings import StopStringFilter
 from tokenport.text.tokenizer.base import Tokenizer
 from tokenport.text.tokenizer.detokenizer import IncrementalDetokenizer
 from tokenport.text.tokenizer.vocabulary import Vocabulary
-from tokenport_adapters.protocol import FinishReason, Logprob, Step
-
-
-class Delta(Struct):
-    """What one step adds to a sequence's output. The sum of its deltas is the whole output."""
-
-    index: int
-    text: str = ""
-    reasoning: str = ""
-    calls: list[ToolCallDelta] = []
-    reasoning_count: int = 0
-    count: int = 0
-    """The number of sampled tokens. `ids` has as many, unless the engine gave only text."""
-    ids: list[int] = []
-    logprobs: list[Logprob] = []
-    offsets: list[int] = []
-    first: bool = False
-    prompt_scores: list[Logprob] = []
-    """The logprobs of each prompt token but the first, which are all in the first delta."""
-    finish_reason: FinishReason | Literal["tool_calls", "abort"] | None = None
-    stop_reason: str | int | None = None
-    replica: str = ""
-    """The replica on which the sequence ended, in the last delta."""
-    cached_tokens: int | None = None
-    """The prompt tokens that hit the prefix cache, in the last delta, if the engine says."""
-    score: float | None = None
-    """The score of a beam search's result."""
-
-    def add_calls(self, calls: list[ToolCallDelta]) -> None:
-        """Append calls, or their parts. A chunk may name each call only once."""
-        for call in calls:
-            if self.calls and self.calls[-1].index == call.index:
-                self.calls[-1].arguments += call.arguments
-            else:
-                self.calls.append(call)
-
-    def extend(self, later: "Delta") -> None:
-        self.text += later.text
-        self.reasoning += later.reasoning
-        self.add_calls(later.calls)
-        self.reasoning_count += later.reasoning_count
-        self.count += later.count
-        self.ids += later.ids
-        self.logprobs += later.logprobs
-        self.offsets += later.offsets
-        self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
-        self.replica, self.cached_tokens = later.replica, later.cached_tokens
+from tokenport_adapters.protocol import Logprob, Step
 
 
 class OutputProcessor:
@@ -100,6 +51,8 @@ class OutputProcessor:
             self._apply_stop_strings(step.text, delta)
         delta.count = len(delta.ids) + step.count
         delta.logprobs += step.logprobs[: len(delta.ids)]
+        if step.masks:
+            delta.masks += step.masks[: len(delta.ids)]
         delta.finish_reason = delta.finish_reason or step.finish
         if delta.finish_reason:
             self._finish(delta)

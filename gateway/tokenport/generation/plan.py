@@ -1,13 +1,17 @@
 """A request in the form that every API dialect shares: its jobs, and what its reply needs."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 from msgspec import Struct
 
 from tokenport.generation.abort import AbortHandle
 from tokenport.generation.beam.strategy import BeamSearchParams
+from tokenport.generation.delta import Delta
 from tokenport.generation.inputs.prompts import Prompt
+from tokenport.generation.merge import Batches
 from tokenport.params.sampling_fields import GenerationFields
+from tokenport.routing.lease import Lease
 from tokenport.text.parsers.reply_parser import ReplyFormat
 from tokenport_adapters.protocol import Grammar, Job, Scoring
 
@@ -27,6 +31,13 @@ class OutputOptions(Struct, frozen=True):
     abortable: bool = False
     grammar: Grammar | None = None
     lora: str = ""
+    is_recorded: bool = False
+    """Whether ids and logprobs are needed, even if the reply has none."""
+    chosen_ids: tuple[int, ...] = ()
+    """The ids whose logprobs are wanted at each sampled position."""
+    prompt_chosen_ids: tuple[tuple[int, ...], ...] = ()
+    masks: bool = False
+    experts_from: int | None = None
     reply: ReplyFormat | None = None
     """The parts that a chat reply may have, if it can hold reasoning or tool calls."""
 
@@ -34,7 +45,17 @@ class OutputOptions(Struct, frozen=True):
     def scoring(self) -> Scoring | None:
         if self.prompt_logprobs is None:
             return None
-        return Scoring(self.score_from, self.prompt_logprobs, ranks=self.ranks)
+        chosen = self.prompt_chosen_ids
+        return Scoring(self.score_from, self.prompt_logprobs, ranks=self.ranks, chosen=chosen)
+
+
+class Recorder(Protocol):
+    """Keeps a plan's choices, each before the client gets its end."""
+
+    async def record(self, choices: list[Delta], lease: Lease) -> None: ...
+
+    def watch(self, batches: Batches[Delta], lease: Lease) -> Batches[Delta]:
+        """Pass a stream on, and record it."""
 
 
 class Plan(Struct, frozen=True):
@@ -50,6 +71,7 @@ class Plan(Struct, frozen=True):
     beam_search: BeamSearchParams | None = None
     beam_jobs: list[Job] | None = None
     """A job for each beam of a beam search, with all that it is sure to ask of an engine."""
+    recorder: Recorder | None = None
 
     @property
     def jobs_to_admit(self) -> list[Job]:

@@ -77,6 +77,8 @@ def prepare(
         job = _with_prompt(model, template, prompt)
         job = with_lengths(model, job, prompt.param, request, fields, default_max_tokens)
         job = replace(job, at_once=job.max_tokens <= _SHORT_OUTPUT and not needs_stream)
+        if job.experts_from is not None:
+            _check_experts_fit(job, job.experts_from)
         if fields.guidance_scale != 1:
             job = _with_negative(model, job, fields)
         jobs += [
@@ -94,7 +96,11 @@ def _job_template(model: Model, resolved: ResolvedFields, output: OutputOptions)
     fields, eos_ids, sampling = resolved.fields, resolved.eos_ids, resolved.sampling
     hidden = model.vocabulary.controls_outside(output.reply.spellings if output.reply else ())
     reads_controls = len(hidden) < len(model.vocabulary.control_ids)
-    logprobs = 0 if fields.keeps_the_best and output.logprobs is None else output.logprobs
+    needs_logprobs = fields.keeps_the_best or output.is_recorded
+    logprobs = 0 if needs_logprobs and output.logprobs is None else output.logprobs
+    model.check_ids(output.chosen_ids, "logprob_token_ids")
+    for row in output.prompt_chosen_ids:
+        model.check_ids(row, "prompt_logprob_token_ids")
     mode: LogprobsMode = "raw"
     if logprobs is not None:
         mode = _simplest_mode(fields.logprobs_mode, sampling, output.grammar)
@@ -112,13 +118,19 @@ def _job_template(model: Model, resolved: ResolvedFields, output: OutputOptions)
         logprobs=logprobs,
         logprobs_mode=mode,
         scoring=output.scoring,
+        chosen_ids=output.chosen_ids,
+        with_masks=output.masks,
+        experts_from=output.experts_from,
         cache_salt=fields.cache_salt,
         priority=fields.priority,
         # A stream that is left unread must not pass for a silent one.
         max_delay=min(model.limits.max_stream_delay, model.limits.next_token_timeout / 4),
         stop_hints=tuple(stop for stop in fields.stops if len(stop) <= _MAX_STOP_HINT),
         # A server that gives only text has already left the control tokens out of it.
-        needs_ids=output.ids or reads_controls or not fields.skip_special_tokens,
+        needs_ids=output.ids
+        or output.is_recorded
+        or reads_controls
+        or not fields.skip_special_tokens,
     )
 
 
@@ -162,6 +174,12 @@ def _check_output_options(
         )
     if job.scoring:
         refuse(("num_beams", "penalty_alpha", "guidance_scale"), "the prompt's own logprobs")
+    if job.chosen_ids:
+        refuse(("num_beams", "penalty_alpha"), "logprob_token_ids")
+    if job.with_masks:
+        refuse(("num_beams", "penalty_alpha", "guidance_scale"), "return_sampling_mask")
+    if job.experts_from is not None:
+        refuse(("num_beams", "penalty_alpha", "guidance_scale"), "return_routed_experts")
     if job.logprobs_mode != "raw":
         refuse(["num_beams"], f"logprobs_mode: {fields.logprobs_mode}; a beam's logprobs are raw")
     if model.decoder_start is not None:
@@ -177,6 +195,14 @@ def _check_output_options(
         raise over_limit(
             f"With penalty_alpha, top_k is {fields.top_k}", "max_beams", limit, "top_k"
         )
+
+
+def _check_experts_fit(job: Job, start: int) -> None:
+    if not job.max_tokens:
+        raise ApiError("return_routed_experts needs max_tokens of 1 or more.", "max_tokens")
+    if start >= len(job.prompt):
+        message = f"The experts cannot start at {start}: the prompt has {len(job.prompt)} tokens."
+        raise ApiError(message, "routed_experts_prompt_start")
 
 
 def _check_forced_words_fit(beam_search: BeamSearchParams, job: Job) -> None:

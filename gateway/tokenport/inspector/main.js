@@ -8,6 +8,7 @@ import { REQUESTS } from "./requests.js";
 import { copyAs } from "./snippets.js";
 import { legend } from "./strip.js";
 import { hideTooltip } from "./tooltip.js";
+import { suggestSessions } from "./trajectories.js";
 import { VIEWS } from "./views.js";
 
 const form = $("#request");
@@ -63,6 +64,7 @@ function choose(tab) {
   }
   clear();
   showReplicas();
+  if (mode === "session") suggestSessions();
 }
 
 for (const tab of tabs) {

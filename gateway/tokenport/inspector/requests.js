@@ -25,6 +25,9 @@ export const REQUESTS = {
   },
   score: () => [scoring(fields.replica.value)],
   compare: () => [scoring(fields.base.value), scoring(fields.against.value)],
+  session: () => [
+    { path: `sessions/${encodeURIComponent(fields.session.value.trim())}/trajectories` },
+  ],
 };
 
 function sampling() {

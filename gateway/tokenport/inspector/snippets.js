@@ -25,10 +25,9 @@ export async function copyAs(language, requests) {
 function curl({ path, body }) {
   const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   return [
-    `curl -sS${body.stream ? "N" : ""} ${quote(address(path))}`,
+    `curl -sS${body?.stream ? "N" : ""} ${quote(address(path))}`,
     ...(hasKey() ? [`-H "Authorization: Bearer $${KEY_VARIABLE}"`] : []),
-    "-H 'Content-Type: application/json'",
-    `-d ${quote(JSON.stringify(body))}`,
+    ...(body ? ["-H 'Content-Type: application/json'", `-d ${quote(JSON.stringify(body))}`] : []),
   ].join(" \\\n  ");
 }
 
@@ -39,7 +38,7 @@ function python(requests) {
     "from openai import OpenAI",
     "",
     `client = OpenAI(base_url=${literal(address("v1"))}, api_key=${key})`,
-    ...requests.flatMap((request) => (request.body.stream ? streamed(request) : scored(request))),
+    ...requests.flatMap((each) => (each.body ? (each.body.stream ? streamed : scored) : got)(each)),
     "",
   ].join("\n");
 }
@@ -62,6 +61,10 @@ function scored({ body }) {
     `reply = client.post("/logprobs", cast_to=object, body=${literal(body)})`,
     'print(reply["data"][0]["logprobs"])',
   ];
+}
+
+function got({ path }) {
+  return [`print(client.get(${literal(address(path))}, cast_to=object)["data"])`];
 }
 
 function literal(value) {

@@ -17,7 +17,7 @@ export function showTooltip(beside, token) {
       element("span", { class: "quiet" }, id),
     ),
     token.logprob === null
-      ? element("p", {}, "Nothing comes before it, so it has no logprob.")
+      ? element("p", {}, token.whyUnscored ?? "Nothing comes before it, so it has no logprob.")
       : table(token),
   );
   if (token.note) box.append(element("p", {}, token.note));

@@ -7,6 +7,7 @@ import { figure, totals } from "./numbers.js";
 import { Plot } from "./plot.js";
 import { Strip } from "./strip.js";
 import { ofChat, ofCompletion, ofScores } from "./tokens.js";
+import { showTrajectories } from "./trajectories.js";
 
 export const VIEWS = {
   async complete([request], result, signal) {
@@ -47,6 +48,8 @@ export const VIEWS = {
       throw new Error("A text's first token has no logprob, so give a longer one.");
     showSideBySide(sides, result);
   },
+
+  session: ([request], result, signal) => showTrajectories(request, result, signal),
 };
 
 /** Stream a reply into `result`, and return its text. */

@@ -2,12 +2,16 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 
 from tokenport.config.schema import Limits, ModelConfig, ReplicaConfig
+from tokenport.control.changes import ModelChanges
 from tokenport.control.configured_loras import ConfiguredLoras
 from tokenport.control.desired_state import DesiredState
 from tokenport.control.discovery import DiscoveredReplicaGroup
 from tokenport.control.reconciler import Reconciler
+from tokenport.control.shared_state import SharedState, state_name
+from tokenport.control.storage.stores import Stores
 from tokenport.media.placeholders import PlaceholderExpander
 from tokenport.metrics import Metrics
 from tokenport.models.consistency import check_replica, resolve_defaults
@@ -38,6 +42,7 @@ class Deployment:
         config: ModelConfig,
         limits: Limits,
         metrics: Metrics,
+        stores: Callable[[], Stores],
         previous: "Deployment | None" = None,
     ) -> None:
         # With other weights, nothing is reused: an open stream must never fail over to them.
@@ -53,6 +58,13 @@ class Deployment:
         )
         self.reconciler: Reconciler = (
             previous.reconciler if previous else Reconciler(self.pool, self.desired)
+        )
+        self.changes: ModelChanges = (
+            previous.changes
+            if previous
+            else ModelChanges(
+                self.pool, self.reconciler, SharedState(state_name(name, config), stores)
+            )
         )
         self._groups: list[ReplicaGroup] = [self._group(each, metrics) for each in config.replicas]
         self.pool.groups = self.pool.groups or self._groups
@@ -84,6 +96,7 @@ class Deployment:
         await self._loras.load(self.reconciler, self._replicas())
         if not self._previous:
             self._loras.apply(self.desired)
+            await self.changes.follower.start()
         self.model = Model(
             self.name, config, self._limits, text, self._images, defaults, self._engine_infos
         )
@@ -98,6 +111,7 @@ class Deployment:
         self.pool.groups, self.pool.limits = self._groups, self._limits
         self.pool.quarantine = Quarantine()
         self._loras.apply(self.desired)
+        self.changes.follower.apply_switches()
         self._previous = None
 
     async def retire(self, successor: "Deployment | None") -> None:
@@ -113,7 +127,7 @@ class Deployment:
         """Close everything that the deployment `sparing` does not also use."""
         self._loras.release()
         if owns_pool := not (sparing and sparing.pool is self.pool):
-            await self.reconciler.close()
+            await self.changes.close()
         await asyncio.gather(*(group.close() for group in self._groups_not_in(sparing)))
         if owns_pool:
             self._text.close()

@@ -1,10 +1,11 @@
 """All the models that the gateway serves: loading, reloading, and finding one by name."""
 
 import asyncio
-from collections.abc import Container
+from collections.abc import Callable, Container
 from itertools import chain
 
 from tokenport.config.schema import Config
+from tokenport.control.storage.stores import Stores
 from tokenport.errors import ApiError, shorten
 from tokenport.metrics import Metrics
 from tokenport.models.aliases import Aliases
@@ -16,9 +17,9 @@ from tokenport_adapters.errors import LoadError
 class ModelRegistry:
     """The deployments of the config in force, by their models' names."""
 
-    def __init__(self, config: Config, metrics: Metrics) -> None:
+    def __init__(self, config: Config, metrics: Metrics, stores: Callable[[], Stores]) -> None:
         self.deployments: dict[str, Deployment] = {}
-        self._metrics = metrics
+        self._metrics, self._stores = metrics, stores
         self._retiring: dict[asyncio.Task[None], Deployment] = {}
         self.deployments, self._aliases = self._build(config), Aliases(config.models)
 
@@ -58,7 +59,7 @@ class ModelRegistry:
     def find(self, name: str | None, allowed: Container[str] | None = None) -> Target:
         """Resolve a request's `model` field, among the models that its key is allowed."""
         name = name or next(iter(self.deployments))
-        base, lora, label = self._split(name)
+        base, lora, label = self._split(name, allowed)
         if (deployment := self.deployments.get(base)) is None:
             known = [each for each in self.deployments if allowed is None or each in allowed]
             error = _not_found(f"Model '{shorten(name)}' is not served here", known)
@@ -75,7 +76,9 @@ class ModelRegistry:
             return Target(deployment, label)
         return Target(deployment, label, find_lora(deployment, lora, "model"))
 
-    def _split(self, name: str) -> tuple[str, str | None, str | None]:
+    def _split(
+        self, name: str, allowed: Container[str] | None
+    ) -> tuple[str, str | None, str | None]:
         """Split `model:lora@label` into its parts. A model's own name may hold either sign."""
         if name in self.deployments:
             return name, None, None
@@ -87,11 +90,26 @@ class ModelRegistry:
             splits += [(base, lora, label)] if colon and "@" not in lora else []
         own = (split for split in splits if split[0] in self.deployments)
         aliased = ((owner, a, b) for each, a, b in splits if (owner := self._aliases.owner(each)))
-        return next(chain(own, aliased), (name, None, None))
+        bare = (
+            (owner, each, label)
+            for each, lora, label in splits
+            if lora is None and (owner := self._owner_of_adapter(each, allowed))
+        )
+        return next(chain(own, bare, aliased), (name, None, None))
+
+    def _owner_of_adapter(self, lora: str, allowed: Container[str] | None) -> str | None:
+        having = (name for name, each in self.deployments.items() if lora in each.desired.loras)
+        owners = [name for name in having if allowed is None or name in allowed]
+        if len(owners) > 1:
+            names = [f"{owner}:{lora}" for owner in owners]
+            raise _not_found(f"Several models have an adapter '{lora}'", names)
+        return owners[0] if owners else None
 
     def _build(self, config: Config) -> dict[str, Deployment]:
         return {
-            name: Deployment(name, each, config.limits, self._metrics, self.deployments.get(name))
+            name: Deployment(
+                name, each, config.limits, self._metrics, self._stores, self.deployments.get(name)
+            )
             for name, each in config.models.items()
         }
 

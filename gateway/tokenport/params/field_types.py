@@ -33,6 +33,14 @@ def _in_slices(ids: Any, validate: ValidatorFunctionWrapHandler) -> Any:
     return ids
 
 
+def _check_off(value: Any) -> Any:
+    if value:
+        raise PydanticCustomError(
+            "unsupported_parameter", "is not available on this server; remove it"
+        )
+    return value
+
+
 def _check_total_length(words: list[Any]) -> list[Any]:
     flat = (each for entry in words for each in ([entry] if isinstance(entry, str) else entry))
     if sum(map(len, flat)) > _MOST_WORD_CHARS:
@@ -52,6 +60,8 @@ ShortInAll = AfterValidator(_check_total_length)
 Phrase = Annotated[str, StringConstraints(min_length=1, max_length=4096)]
 Ignored = Annotated[Any, Field(description="Accepted, and without effect on the answer.")]
 Unavailable = Annotated[Any, Field(description="Refused, unless its value asks for nothing.")]
+Off = Annotated[Unavailable, AfterValidator(_check_off)]
+"""Another server's switch, which is accepted while it is false or empty."""
 
 
 def empty(kind: type) -> Any:

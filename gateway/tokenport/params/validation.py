@@ -33,6 +33,8 @@ class Fields(BaseModel):
 
     hints: ClassVar[Mapping[str, str]] = {}
     """Advice for particular unknown names, where suggesting the nearest known one would mislead."""
+    may_be_empty: ClassVar[bool] = False
+    """Whether a request with no body at all stands for an empty object."""
 
     @model_validator(mode="before")
     @classmethod

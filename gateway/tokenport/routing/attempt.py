@@ -31,6 +31,14 @@ class EngineTimeout(EngineError):
     """The engine missed `first_token_timeout` or `next_token_timeout`."""
 
 
+class Paused(EngineChanged):
+    """The model was paused. The sequence goes on afterwards if it is kept, and else has ended."""
+
+    def __init__(self, keeps: bool) -> None:
+        super().__init__("the model was paused")
+        self.keeps = keeps
+
+
 @dataclass(frozen=True, slots=True)
 class FailedAttempt:
     """An attempt that ended in an engine's error."""
@@ -68,6 +76,8 @@ class AttemptOwner(Protocol):
 
     def can_fail_over(self) -> bool: ...
 
+    def can_pause(self, keeps: bool) -> bool: ...
+
 
 class Attempt:
     """One try at a job on one replica. It owns a permit there, so `steps` must be iterated."""
@@ -89,7 +99,7 @@ class Attempt:
 
     async def steps(self) -> AsyncGenerator[Step, None]:
         """Yield the engine's steps that have tokens or finish. Closing this aborts the sequence."""
-        self._replica.add_running(self._evict)
+        self._replica.add_running(self)
         self._pool.add_waiting(1)
         self._schedule_watchdog()
         was_of_use = True
@@ -124,10 +134,17 @@ class Attempt:
             self._waiting_task, self._is_ending = None, True
             await (asyncio.shield(self._closing) if self._closing else self._close())
 
-    async def _evict(self) -> None:
-        """End the attempt for a weight update, and return once the engine has let go of the job."""
-        self._interrupt(EngineChanged(_EVICTED))
-        if not (self._waiting_task or self._is_ending):
+    async def evict(self) -> None:
+        await self._end_with(EngineChanged(_EVICTED))
+
+    async def pause(self, keeps: bool) -> None:
+        if self._owner.can_pause(keeps):
+            await self._end_with(Paused(keeps))
+
+    async def _end_with(self, error: EngineError) -> None:
+        """End the attempt, and return once the engine has let go of the job."""
+        self._interrupt(error)
+        if not (self._waiting_task or self._is_ending or self._closing):
             # A client that does not read would never let the attempt notice.
             self._closing = asyncio.create_task(self._close())
         while not self._has_ended:
@@ -147,7 +164,7 @@ class Attempt:
             self._timer.cancel()
             self._set_running(False)
             self._pool.add_waiting(-1)
-            self._replica.remove_running(self._evict)
+            self._replica.remove_running(self)
             self._release_permit()
             self._has_ended = True
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tokenport.errors import ApiError
 from tokenport.routing import refusals
-from tokenport.routing.attempt import Attempt, FailedAttempt
+from tokenport.routing.attempt import Attempt, FailedAttempt, Paused
 from tokenport.routing.lease import Lease
 from tokenport.routing.replicas.replica import Replica
 from tokenport_adapters.capabilities import needs
@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 RESTART = Step()
 """The step that tells the consumer of an unstreamed sequence to discard the steps so far."""
+ABORTED = Step(finish="length")
+"""The last step of a sequence that was aborted."""
 
 # Long enough for a health check to tell whether a replica died, and for the sequences that were
 # making progress on it to get ahead of one that may have killed it.
@@ -50,6 +52,9 @@ class SequenceRun:
         self._failures: list[FailedAttempt] = []
         """The failures since the sequence's last token."""
         self._first_attempt: Attempt | None = None
+        self._spans: list[tuple[str, int]] = []
+        """Each weight version that has made tokens, with the position of its first."""
+        self._paused_at = 0.0
         self._started_at = self._first_token_at = self._last_token_at = 0.0
 
     @property
@@ -66,29 +71,50 @@ class SequenceRun:
     def cached_tokens(self) -> int | None:
         return self._first_attempt.cached_tokens if self._first_attempt else None
 
+    @property
+    def versions(self) -> tuple[tuple[str, int], ...]:
+        """Each weight version that made some of the delivered tokens, with where those end."""
+        spans = self._spans[:1] + [each for each in self._spans[1:] if each[1] < self._delivered]
+        ends = [*(start for _, start in spans[1:]), self._delivered]
+        return tuple((version, end) for (version, _), end in zip(spans, ends, strict=False))
+
     async def steps(self) -> AsyncGenerator[Step, None]:
         """Yield steps as if from one engine, with all the prompt's logprobs in the first."""
         lease = self._lease
         order = lease.start_sequence(self._job, was_admitted=not self._part_of)
-        while replica := await lease.acquire_permit(order, self._can_resume_on):
+        while True:
+            try:
+                if not (replica := await lease.acquire_permit(order, self._can_resume_on)):
+                    raise self._no_replica_error()
+            except Paused:
+                break
             if self._failures:
                 self._usage.count_failover(self._failures[-1].replica)
             self.replica, info, before = replica, replica.engine.info, self._received
-            job = self._remaining_job()
+            job = self._job_for(replica)
             attempt = Attempt(lease.pool, replica, job, self)
             self._first_attempt = self._first_attempt or attempt
             version, is_accepted, self._has_succeeded = replica.weight_version, False, False
             try:
                 async with aclosing(attempt.steps()) as steps:
                     async for step in steps:
-                        if not (is_accepted := is_accepted or lease.accept_output_of(version)):
-                            raise EngineChanged("its weights are not those of the other choices")
+                        if not is_accepted:
+                            is_accepted = self._accept(version)
                         self._output += step.ids
                         self._received += len(step.ids) + step.count
                         if self._received - before >= _TOKENS_FOR_SUCCESS:
                             self._record_success()
                         yield step
                 return
+            except Paused as pause:
+                if not pause.keeps:
+                    break
+                if self._output and len(self._output) >= self._job.max_tokens:
+                    yield Step(finish="length")
+                    return
+                self._paused_at = monotonic()
+                lease.allow_other_weights()
+                continue
             except JobRefused as error:
                 raise ApiError(f"{error}.") from error
             except EngineError as error:
@@ -106,8 +132,22 @@ class SequenceRun:
             if can_restart and (is_void or not lease.candidates(self._can_resume_on)):
                 self._usage.discard_generated(self._delivered)
                 self._output, self._received, self._delivered = [], 0, 0
+                self._spans = []
                 yield RESTART
-        raise self._no_replica_error()
+        yield ABORTED
+
+    def _accept(self, version: str | None) -> bool:
+        if not self._lease.accept_output_of(version):
+            raise EngineChanged("its weights are not those of the other choices")
+        if version and not (self._spans and self._spans[-1][0] == version):
+            self._spans.append((version, self._received))
+        return True
+
+    def _job_for(self, replica: Replica) -> Job:
+        job, epoch = self._remaining_job(), self._lease.pool.cache_epoch
+        if epoch and "cache_salt" in replica.engine.capabilities:
+            return replace(job, cache_salt=f"{epoch}:{job.cache_salt}")
+        return job
 
     def count_delivered(self, tokens: int) -> None:
         """Count tokens that reach the reply, which those past a stop string do not."""
@@ -150,7 +190,10 @@ class SequenceRun:
 
     def record_start(self) -> None:
         """Record that the sequence has left the queue."""
+        if self._started_at and self._paused_at:
+            self._started_at, self._paused_at = self._started_at + monotonic() - self._paused_at, 0
         if not self._started_at:
+            self._paused_at = 0
             self._started_at = monotonic()
             if not self._part_of:
                 self.replica.metrics.queue_wait.observe(self._started_at - self._lease.admitted_at)
@@ -166,6 +209,11 @@ class SequenceRun:
             return False
         job, approximated = self._remaining_job(), self._lease.requirements.approximated
         return replica.unsupported(needs(job), [job]).keys() <= approximated
+
+    def can_pause(self, keeps: bool) -> bool:
+        if self._part_of or not self._lease.can_pause:
+            return False
+        return not keeps or (self._lease.can_be_kept and self._can_resume_on(self.replica))
 
     def can_fail_over(self) -> bool:
         if self._failed_attempts >= self._lease.pool.limits.max_failovers:

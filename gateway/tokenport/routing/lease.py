@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from itertools import count
 from time import monotonic
 
+from tokenport.routing.attempt import Paused
 from tokenport.routing.policy import choose_replica_for_session
 from tokenport.routing.pool import Pool
 from tokenport.routing.queue import QueueOrder
@@ -33,7 +34,12 @@ class Lease:
         """The replica that the request is pinned to, once one of its sequences has a permit."""
         self._number = next(_request_numbers)
         self._hashes = block_hashes(jobs[0]) if len(pool.replicas) > 1 else []
-        self._has_output = False
+        self._has_output = self._has_begun = self._may_span_versions = False
+        is_sampling = all(job.max_tokens for job in requirements.distinct_jobs)
+        self.can_pause = is_sampling and not any(
+            job.scoring and job.scoring.for_beam for job in jobs
+        )
+        """Whether a pause may stop its sequences. Scoring and beam search can only finish."""
         self._failed: set[Replica] = set()
         self._unstarted, self._started, self._waiting = len(jobs), 0, 0
         self._add_waiting(len(jobs))
@@ -74,21 +80,40 @@ class Lease:
         able = list(filter(accepts, self.requirements.eligible_replicas()))
         # A replica whose circuit breaker is open is still better than none.
         able = [replica for replica in able if replica.accepts_requests] or able
-        session = self.requirements.placement.session
-        return [choose_replica_for_session(session, able)] if session and able else able
+        placement = self.requirements.placement
+        if not (placement.session and able):
+            return able
+        last = [replica for replica in able if replica.name == placement.last_replica]
+        return last or [choose_replica_for_session(placement.session, able)]
+
+    @property
+    def can_be_kept(self) -> bool:
+        """Whether it can wait out a pause, after which the weights may be others."""
+        return self.can_pause and self.requirements.placement.weight_version is None
+
+    def allow_other_weights(self) -> None:
+        """Let go of the replica and its version, so that a paused model can be updated."""
+        if self.replica:
+            self.replica.add_queued(-self._waiting)
+        self.replica = self.requirements.weight_version = None
+        self._may_span_versions = True
 
     async def acquire_permit(
         self, order: QueueOrder, accepts: Callable[[Replica], bool]
     ) -> Replica | None:
         """Wait for a permit, and return its replica, or None if no replica is left.
 
-        The caller must give the permit back by `PermitQueue.release`.
+        The caller must give the permit back by `PermitQueue.release`. A pause that aborts the
+        request raises `Paused`.
         """
         self._add_waiting(1)
         began = monotonic()
         try:
             while True:
-                if not (candidates := self.candidates(accepts)):
+                if self.pool.pause and self._is_held():
+                    await self.pool.queue.wait([], order)
+                    began = monotonic()
+                elif not (candidates := self.candidates(accepts)):
                     if not await self._wait_for_pending(order, accepts, began):
                         return None
                 elif free := [r for r in candidates if r.permits_held < r.max_concurrency]:
@@ -99,11 +124,27 @@ class Lease:
                     return self._pin_to(replica)
                 elif offered := await self.pool.queue.wait(candidates, order):
                     # Another of its sequences may have pinned the request elsewhere meanwhile.
-                    if offered in self.candidates(accepts):
+                    is_free = not self.pool.pause or self._finishes_despite_pause
+                    if is_free and offered in self.candidates(accepts):
                         return self._pin_to(offered)
                     self.pool.queue.release(offered)
         finally:
             self._add_waiting(-1)
+
+    @property
+    def _finishes_despite_pause(self) -> bool:
+        can_stop = {"abort": self.can_pause, "keep": self.can_be_kept}
+        return self._has_begun and not can_stop.get(self.pool.pause or "")
+
+    def _is_held(self) -> bool:
+        """Return whether a sequence must wait for the model's pause to end."""
+        if self._finishes_despite_pause:
+            return False
+        if self._has_begun and self.pool.pause == "abort":
+            raise Paused(keeps=False)
+        if self._has_begun:
+            self.allow_other_weights()
+        return True
 
     async def _wait_for_pending(
         self, order: QueueOrder, accepts: Callable[[Replica], bool], began: float
@@ -117,13 +158,13 @@ class Lease:
             async with asyncio.timeout(left if all(r.is_attaching for r in pending) else None):
                 await self.pool.queue.wait([], order)
         except TimeoutError:
-            return False
+            return bool(self.pool.pause)
         return True
 
     def accept_output_of(self, version: str | None) -> bool:
         """Fix the request's weight version, unless it is already fixed to another one."""
         if self.requirements.weight_version not in (None, version):
-            return False
+            return self._may_span_versions
         self.requirements.weight_version, self._has_output = version, True
         return True
 
@@ -139,7 +180,7 @@ class Lease:
         return is_new
 
     def _pin_to(self, replica: Replica) -> Replica:
-        current = self.replica
+        current, self._has_begun = self.replica, True
         # One sequence that has to go elsewhere does not take the others off a sound replica.
         if not (current and self.requirements.met_by(current)) or current in self._failed:
             if current:

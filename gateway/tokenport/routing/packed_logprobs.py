@@ -29,5 +29,8 @@ class _Pairs(Struct, frozen=True, gc=False):
 
 
 def packed(entry: Logprob) -> Logprob:
-    pairs = _Pairs(b"".join(starmap(_PAIR.pack, entry.top))) if entry.top else ()
-    return Logprob(entry.value, entry.rank, cast(Alternatives, pairs))
+    return Logprob(entry.value, entry.rank, _packed(entry.top), _packed(entry.chosen))
+
+
+def _packed(pairs: Alternatives) -> Alternatives:
+    return cast(Alternatives, _Pairs(b"".join(starmap(_PAIR.pack, pairs)))) if pairs else ()

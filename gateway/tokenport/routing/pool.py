@@ -1,5 +1,9 @@
 """A model's replicas, and what its requests share: the queue, the policy and the quarantine."""
 
+import asyncio
+from time import monotonic
+from typing import Literal
+
 from tokenport.config.schema import Limits
 from tokenport.metrics import Metrics
 from tokenport.routing.policy import RoutingPolicy
@@ -7,6 +11,9 @@ from tokenport.routing.quarantine import Quarantine
 from tokenport.routing.queue import PermitQueue
 from tokenport.routing.replicas.group import ReplicaGroup
 from tokenport.routing.replicas.replica import INITIAL_VERSION, DesiredVersion, Replica
+
+PauseMode = Literal["abort", "wait", "keep"]
+"""What a pause does to running sequences: ends them, lets them finish, or keeps them for later."""
 
 
 class Pool:
@@ -26,6 +33,9 @@ class Pool:
         """The sequences that were admitted, and that no engine is working on."""
         self.open_requests = 0
         """The requests that have named the model and not ended, admitted or not."""
+        self.pause: PauseMode | None = None
+        self.cache_epoch = ""
+        """A part of every cache salt, so that changing it leaves all cached prefixes behind."""
         self._waiting_by_model = metrics.waiting_by_model
 
     @property
@@ -60,8 +70,16 @@ class Pool:
         self.waiting += sequences
         self._waiting_by_model[self.model] += sequences
 
+    async def settle_pause(self) -> None:
+        """Return once a paused model's engines are idle, or after `drain_timeout`."""
+        end = monotonic() + self.limits.drain_timeout
+        while self.pause and any(each.in_flight for each in self.replicas) and monotonic() < end:
+            if self.pause != "wait":
+                await asyncio.gather(*(each.pause(self.pause == "keep") for each in self.replicas))
+            await asyncio.sleep(0.02)
+
     def _routing_snapshot(self) -> object:
-        return [
+        return self.pause, [
             (
                 (each, each.config, each.alive, each.accepts_requests, each.max_concurrency),
                 (each.weight_version, each.is_current, each.is_catching_up, each.is_attaching),

@@ -14,6 +14,7 @@ _FEATURE_NAMES = {
     "pooling": "A pooling that the model's own files do not name",
     "prompt": "This prompt",
     "encoder_decoder": "An encoder-decoder model",
+    "prompt_logprob_token_ids": "Scoring chosen ids at a prompt's positions",
     "lora": "This LoRA adapter",
 }
 

@@ -18,6 +18,8 @@ class Placement(Struct, frozen=True):
     label: str | None = None
     weight_version: str | None = None
     session: str | None = None
+    last_replica: str | None = None
+    """The replica that the session has been on."""
 
 
 class Requirements:

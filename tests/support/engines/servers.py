@@ -132,9 +132,9 @@ def llama_server(file, *flags):
 
 
 @contextmanager
-def stand_in(model=SMOL, seconds_per_step=0.001):
+def stand_in(model=SMOL, seconds_per_step=0.001, context_length=8192):
     """A fast imitation of vLLM that runs no model."""
     port, tokenizer = free_port(), hub_model(model) / "tokenizer.json"
-    command = [sys.executable, STAND_IN, tokenizer, port, seconds_per_step]
+    command = [sys.executable, STAND_IN, tokenizer, port, seconds_per_step, context_length]
     with running(command, f"http://127.0.0.1:{port}/health"):
         yield f"http://127.0.0.1:{port}"

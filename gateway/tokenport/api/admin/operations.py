@@ -1,7 +1,6 @@
-"""The /admin routes that reload the config and drain replicas. Each acts on this process."""
+"""The /admin routes that reload the config and drain replicas."""
 
 import asyncio
-import logging
 
 from fastapi import APIRouter
 
@@ -9,8 +8,6 @@ from tokenport.api.common.model_cards import ModelList, ReplicaCard, model_list,
 from tokenport.api.http.context import RequestContext
 from tokenport.api.http.route import AdminRoute
 from tokenport.errors import ApiError, shorten
-
-log = logging.getLogger(__name__)
 
 router = APIRouter(route_class=AdminRoute, tags=["Admin"])
 
@@ -26,23 +23,23 @@ async def reload(context: RequestContext) -> ModelList:
 @router.post("/admin/models/{name:path}/replicas/{replica:path}/drain")
 async def drain(context: RequestContext, name: str, replica: str) -> ReplicaCard:
     """Give a replica no new requests. It finishes those that it has."""
-    return _set_draining(context, name, replica, True)
+    return await _set_draining(context, name, replica, True)
 
 
 @router.post("/admin/models/{name:path}/replicas/{replica:path}/resume")
 async def resume(context: RequestContext, name: str, replica: str) -> ReplicaCard:
     """Give a drained replica requests again."""
-    return _set_draining(context, name, replica, False)
+    return await _set_draining(context, name, replica, False)
 
 
-def _set_draining(context: RequestContext, model: str, name: str, draining: bool) -> ReplicaCard:
+async def _set_draining(
+    context: RequestContext, model: str, name: str, draining: bool
+) -> ReplicaCard:
     deployment = context.resources.find_model(model).deployment
     replicas = {replica.name: replica for replica in deployment.pool.replicas}
     if (replica := replicas.get(name)) is None:
         message = f"Model '{deployment.name}' has no replica '{shorten(name)}'"
         known = ", ".join(replicas) or "none"
         raise ApiError(f"{message}. It has: {known}.", code="replica_not_found", status=404)
-    if replica.draining != draining:
-        log.info("%s: '%s' %s", deployment.name, name, "drains" if draining else "is resumed")
-    replica.set_draining(draining)
+    await deployment.changes.set_draining(replica, draining)
     return replica_card(replica, deployment)

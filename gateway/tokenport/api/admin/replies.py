@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from tokenport.api.common.model_changes import ChangeReply
+
 
 class LoraReplica(Struct):
     name: str
@@ -16,19 +18,19 @@ class UpdatedReplica(LoraReplica):
     seconds: float
 
 
-class WeightUpdate(Struct):
+class WeightUpdate(ChangeReply):
     model: str
     weight_version: str
     replicas: list[UpdatedReplica]
 
 
-class LoraUpdate(Struct):
+class LoraUpdate(ChangeReply):
     model: str
     lora: str
     replicas: list[LoraReplica]
 
 
-class LoraDeleted(Struct):
+class LoraDeleted(ChangeReply):
     model: str
     lora: str
     deleted: bool = True

@@ -1,26 +1,24 @@
 """The bodies of the weight and adapter routes."""
 
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Annotated, ClassVar, Self
+from typing import ClassVar, Self
 
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import Field, model_validator
 
+from tokenport.api.common.model_changes import Source, expanded
 from tokenport.control.desired_state import Sources
 from tokenport.errors import ApiError, shorten
 from tokenport.models.deployment import Deployment
 from tokenport.params.field_types import WeightVersion
 from tokenport.params.validation import Fields, refusal
 
-_Source = Annotated[str, StringConstraints(min_length=1, max_length=4096)]
-
 
 class SourcesRequest(Fields):
     hints: ClassVar[Mapping[str, str]] = {"path": "Send it as source."}
 
-    source: _Source | None = None
+    source: Source | None = None
     """A folder, a GGUF file or a hub id, for every replica that `sources` does not name."""
-    sources: dict[str, _Source] = Field(default={}, fail_fast=True)
+    sources: dict[str, Source] = Field(default={}, fail_fast=True)
     """The source of each replica, by its name or tag."""
 
     @model_validator(mode="after")
@@ -35,15 +33,10 @@ class SourcesRequest(Fields):
                 problem = f"No replica of model '{deployment.name}' has the name or tag"
                 message = f"{problem} '{shorten(label)}'. Use some of: {', '.join(labels)}."
                 raise ApiError(message, "sources")
-        by_label = {label: _expanded(source) for label, source in self.sources.items()}
-        return Sources(self.source and _expanded(self.source), by_label)
+        by_label = {label: expanded(source) for label, source in self.sources.items()}
+        return Sources(self.source and expanded(self.source), by_label)
 
 
 class WeightsRequest(SourcesRequest):
     version: WeightVersion
     """The weight_version that replies from these weights will have."""
-
-
-def _expanded(source: str) -> str:
-    source = source.rstrip("/") or source
-    return str(Path.home() / source[2:]) if source.startswith("~/") else source

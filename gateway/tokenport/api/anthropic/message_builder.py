@@ -96,6 +96,8 @@ class MessageBuilder(AgentResponder[MessageReply]):
             return "tool_use"
         if turn.last.finish_reason == "stop":
             return "stop_sequence" if isinstance(turn.last.stop_reason, str) else "end_turn"
+        if turn.last.finish_reason == "abort":
+            return "pause_turn"
         is_full = self.prompt_tokens + turn.count >= self.target.model.context_length
         is_early = is_full and turn.count < self._max_tokens
         return "model_context_window_exceeded" if is_early else "max_tokens"

@@ -8,7 +8,12 @@ from tokenport.api.common.agents.agent_responder import ExactFields
 from tokenport.errors import ApiError, PromptTooLong
 
 StopReason = Literal[
-    "end_turn", "tool_use", "max_tokens", "stop_sequence", "model_context_window_exceeded"
+    "end_turn",
+    "tool_use",
+    "max_tokens",
+    "stop_sequence",
+    "pause_turn",
+    "model_context_window_exceeded",
 ]
 
 _ERROR_TYPES = {

@@ -35,6 +35,7 @@ async def messages(
 ) -> replies.MessageReply | EventStream:
     """Write the next message of a conversation, or go on with its last."""
     target = await context.resources.acquire_model(request.model)
+    await context.join_session(request)
     translation = await MessageTranslation.of(context, target.model, request)
     plan = await plan_chat(context, target, translation.result)
     lease = await context.resources.admit(target, plan.jobs_to_admit, request.weight_version)
@@ -47,5 +48,6 @@ async def count_tokens(
 ) -> replies.MessageTokenCount:
     """Count the tokens of a request's prompt."""
     model = (await context.resources.acquire_model(request.model, None)).model
+    await context.join_session()
     translation = await MessageTranslation.of(context, model, request)
     return replies.MessageTokenCount(await count_prompt_tokens(context, model, translation.result))

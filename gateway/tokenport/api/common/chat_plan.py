@@ -14,7 +14,7 @@ from tokenport.api.common.constraints import (
     reply_format,
 )
 from tokenport.api.common.image_inputs import read_images
-from tokenport.api.common.messages import Message, conversation
+from tokenport.api.common.messages import Message, conversation, new_call_id
 from tokenport.api.http.context import RequestContext
 from tokenport.errors import ApiError
 from tokenport.generation.inputs.carried_ids import CarriedIds
@@ -27,6 +27,8 @@ from tokenport.media.images import InputImage
 from tokenport.models.model import Model
 from tokenport.models.target import Target
 from tokenport.params.sampling_fields import GenerationFields
+from tokenport.sessions.session_call import SessionCall
+from tokenport.text.chat.renderer import ChatInput
 
 
 class NeutralChat(Struct, frozen=True):
@@ -53,7 +55,7 @@ async def plan_chat(context: RequestContext, target: Target, chat: NeutralChat) 
     images = await _images(context, model, chat) if chat.image_urls else []
     await convert_gbnf(model, chat.constraints, grammars)
     blocks = bool(chat.constraints.constrained_by or images)
-    work = partial(_plan, target, chat, images)
+    work = partial(_plan, target, chat, images, context.resources.session)
     plan = await context.preprocess(model, work, chat.fields.candidates, blocks)
     if plan.output.grammar:
         await grammars.check(plan.output.grammar)
@@ -63,7 +65,7 @@ async def plan_chat(context: RequestContext, target: Target, chat: NeutralChat) 
 async def count_prompt_tokens(context: RequestContext, model: Model, chat: NeutralChat) -> int:
     """Return the length of the chat's prompt, which need not fit the context."""
     images = await _images(context, model, chat)
-    work = partial(_prompt, model, chat, images, must_fit=False)
+    work = partial(_prompt, model, chat, images, context.resources.session, must_fit=False)
     prompt, _ = await context.preprocess(model, work, blocks=bool(images))
     return len(prompt.ids)
 
@@ -73,12 +75,14 @@ async def _images(context: RequestContext, model: Model, chat: NeutralChat) -> l
     return (await read_images(model, prompts, context.state.config, chat.param))[0]
 
 
-def _plan(target: Target, chat: NeutralChat, images: list[InputImage]) -> Plan:
+def _plan(
+    target: Target, chat: NeutralChat, images: list[InputImage], session: SessionCall | None
+) -> Plan:
     model, fields, constraints = target.model, chat.fields, chat.constraints
     check_alternatives(chat.output.logprobs, model.limits, "top_logprobs")
     check_alternatives(chat.output.prompt_logprobs, model.limits, "prompt_logprobs")
     check_sequences(fields.candidates, model.limits, "n")
-    prompt, last_text = _prompt(model, chat, images, fields.truncate_prompt_tokens is None)
+    prompt, last_text = _prompt(model, chat, images, session, fields.truncate_prompt_tokens is None)
     continued = chat.messages[-1].for_template(False)["content"] if chat.ending == "open" else None
     reply = reply_format(model, constraints, last_text, continued, chat.streams_calls)
     is_thinking = reply and reply.phase == "thinking"
@@ -87,18 +91,40 @@ def _plan(target: Target, chat: NeutralChat, images: list[InputImage]) -> Plan:
         raise ApiError(message, chat.places[-1] if chat.places else "continue_final_message")
     grammar = output_grammar(model, constraints, reply)
     output = replace(chat.output, reply=reply, grammar=grammar, lora=target.lora_key)
-    return prepare(model, [prompt], fields, output, model.context_length)
+    output = replace(output, is_recorded=True) if session else output
+    plan = prepare(model, [prompt], fields, output, model.context_length)
+    return session.recorded(target, plan, partial(new_call_id, model)) if session else plan
 
 
 def _prompt(
-    model: Model, chat: NeutralChat, images: list[InputImage], must_fit: bool
+    model: Model,
+    chat: NeutralChat,
+    images: list[InputImage],
+    session: SessionCall | None,
+    must_fit: bool,
 ) -> tuple[Prompt, str]:
     """Return the prompt, and the end of its text."""
     tools = [tool.for_template() for tool in chat.constraints.tools]
     given = conversation(model, chat.messages, chat.variables, tools, True, chat.param)
     given = replace(given, places=chat.places)
-    salt = chat.fields.cache_salt
-    encoder = ConversationEncoder(model, given, chat.param, must_fit, chat.carried, salt)
+    salt, carried, known = chat.fields.cache_salt, chat.carried, None
+    if session:
+        urls = list(chat.image_urls.values())
+        known = session.known_start(model, given, urls, chat.ending, chat.param)
+        # In a session, an edited message is no error, even if it still has its ids.
+        given, carried = replace(given, sampled={}), {**carried, **_as_carried(given)}
+    encoder = ConversationEncoder(model, given, chat.param, must_fit, carried, salt)
+    if known:
+        encoder.start_from(known)
     tokens = encoder.tokens(chat.ending)
-    prompt = chat_prompt(model, tokens.ids, chat.param, chat.add_special_tokens)
+    prompt = chat_prompt(model, tokens.ids, chat.param, chat.add_special_tokens and not known)
     return expand_images(model, prompt, images), tokens.last_text
+
+
+def _as_carried(chat: ChatInput) -> dict[int, CarriedIds]:
+    turns = ((at, ids, chat.messages[at]) for at, ids in chat.sampled.items())
+    return {
+        at: CarriedIds.of_turn(ids, message.get("reasoning_content", ""), message["content"])
+        for at, ids, message in turns
+        if isinstance(message["content"], str)
+    }

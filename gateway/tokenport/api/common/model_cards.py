@@ -40,6 +40,9 @@ class ModelCard(Struct, kw_only=True):
     task: Task
     weight_version: str
     context_length: int | None
+    max_model_len: int | None
+    """vLLM's name for `context_length`."""
+    paused: bool
     defaults: dict[str, Any]
     aliases: list[str]
     tool_parser: str | None
@@ -66,13 +69,16 @@ def model_card(target: Target) -> ModelCard:
     deployment, pool = target.deployment, target.deployment.pool
     defaults = (deployment.model or deployment.config).defaults
     text = deployment.model.text if deployment.model else None
+    length = target.model.context_length if deployment.has_been_up else None
     return ModelCard(
         id=target.name,
         created=_STARTED,
         parent=deployment.name if target.lora else None,
         task=deployment.config.task,
         weight_version=pool.weight_version,
-        context_length=target.model.context_length if deployment.has_been_up else None,
+        context_length=length,
+        max_model_len=length,
+        paused=pool.pause is not None,
         defaults=defaults.model_dump(exclude_unset=True),
         aliases=deployment.config.aliases,
         tool_parser=text.tool_parser if text else None,

@@ -1,8 +1,28 @@
 """The parts of a reply that routes of several dialects have."""
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 
 class ScoringUsage(Struct):
     prompt_tokens: int
     total_tokens: int
+
+
+class CompletionTokensDetails(Struct):
+    reasoning_tokens: int
+
+
+class Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    completion_tokens_details: CompletionTokensDetails | UnsetType = UNSET
+
+
+class RankedLogprob(Struct, gc=False):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[str, RankedLogprob] | None]

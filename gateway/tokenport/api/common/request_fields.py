@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from tokenport.generation.inputs.conversations import Ending
 from tokenport.params.field_types import (
+    Ignored,
     SomeTokenIds,
     TokenIds,
     WeightVersion,
@@ -27,6 +28,13 @@ class ModelRequest(Fields):
 class EngineRequest(ModelRequest):
     weight_version: WeightVersion | None = None
     """Keeps the request to replicas with this version of the weights; 409 if none has it."""
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    """Puts the usage so far in every chunk."""
+    include_obfuscation: Ignored = None
 
 
 class TemplateFields(Fields):

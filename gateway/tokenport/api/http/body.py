@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
+from starlette.datastructures import QueryParams
 from starlette.requests import Request
 
 from tokenport.api.http.json_reader import parse_object
@@ -46,16 +47,26 @@ async def read_bytes(request: Request, headers: Mapping[str, str], limits: Limit
 
 def parse_body(body: bytearray, kind: type[Body], config: Config) -> Body:
     limits = config.limits
-    data = parse_object(body, limits)
+    data = parse_object(body, limits) if body or not kind.may_be_empty else {}
     rules = BodyRules(
         config.unknown_fields == "ignore", limits.max_sequences, limits.max_json_objects
     )
     return validate_body(data, kind, rules)
 
 
-def validate_body(data: dict[str, Any], kind: type[Body], rules: BodyRules | None = None) -> Body:
+def parse_query(query: bytes, kind: type[Body]) -> Body:
+    """Read a URL's query, whose numbers and switches are all spelled as text."""
+    return validate_body(dict(QueryParams(query)), kind, strict=False)
+
+
+def validate_body(
+    data: dict[str, Any],
+    kind: type[Body],
+    rules: BodyRules | None = None,
+    strict: bool | None = None,
+) -> Body:
     try:
-        return kind.model_validate(data, context=rules)
+        return kind.model_validate(data, context=rules, strict=strict)
     except ValidationError as error:
         problem = first_problem(error, data)
     code = _CODES.get(problem.kind, "invalid_value")

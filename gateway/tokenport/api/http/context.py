@@ -4,23 +4,27 @@ import asyncio
 from collections.abc import Callable
 from itertools import chain
 from typing import TypeVar
+from urllib.parse import quote
 
 from fastapi import FastAPI
 from starlette.requests import Request
 from starlette.types import Scope
 
 from tokenport.api.http.body import Body, parse_body, read_bytes
-from tokenport.api.http.origins import check_origin
+from tokenport.api.http.origins import check_origin, check_trainer_origin
 from tokenport.api.http.request_log import RequestRecord
 from tokenport.api.http.resources import RequestResources
 from tokenport.api.http.tracing import read_trace, trace_id
 from tokenport.errors import headers_too_large
 from tokenport.models.model import Model
+from tokenport.params.sampling_fields import SamplingFields
 from tokenport.state import GatewayState
 from tokenport.text.budget import PreprocessBudget
 from tokenport_adapters.protocol import trace_headers
 
 T = TypeVar("T")
+SESSION_PARAM = "tokenport_session"
+"""A path parameter whose name no parent app has."""
 # Work on less than this is quicker than handing it to a thread.
 _SMALL_BODY_BYTES = 4096
 
@@ -45,7 +49,32 @@ class RequestContext:
         size += sum(map(len, chain.from_iterable(scope["headers"])))
         if size > config.limits.max_header_bytes:
             raise headers_too_large(size, config.limits.max_header_bytes)
-        check_origin(self.headers, scope, config)
+        if self.is_trainer:
+            check_trainer_origin(self.headers, scope)
+        else:
+            check_origin(self.headers, scope, config)
+
+    @property
+    def is_trainer(self) -> bool:
+        """Whether the request came to the trainer's port, which needs no key."""
+        port = self.state.trainer_port
+        return port is not None and self.scope["server"][1] == port
+
+    def own_url(self, route: str) -> str:
+        """Return the gateway's URL as the client knows it, given this request's own route."""
+        url = Request(self.scope).url
+        if (scheme := self.headers.get("x-forwarded-proto")) in ("http", "https"):
+            url = url.replace(scheme=scheme)
+        return str(url.replace(path=quote(self.scope["path"].removesuffix(route)), query=""))
+
+    async def join_session(self, *fields: SamplingFields) -> None:
+        """Make this a call of the session that its path or header names, if one does."""
+        in_path = self.scope["path_params"].get(SESSION_PARAM)
+        if name := in_path or self.headers.get("x-session-id"):
+            await self.resources.join_session(name, must_exist=bool(in_path))
+        if session := self.resources.session:
+            for each in fields:
+                session.override(each)
 
     async def read_body(self, request: Request, kind: type[Body]) -> Body:
         """Read the request's body, and parse and validate it, in a thread if it is large."""

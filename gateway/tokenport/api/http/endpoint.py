@@ -4,15 +4,17 @@ import inspect
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 from fastapi import FastAPI
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Send
 
+from tokenport.api.http.body import parse_query
 from tokenport.api.http.context import RequestContext
 from tokenport.api.http.disconnect import ClientConnection
 from tokenport.api.http.error_bodies import ErrorBody
+from tokenport.api.http.resources import Access
 from tokenport.api.http.responses import RawHeaders, ResponseWriter
 from tokenport.errors import ApiError, shutting_down
 from tokenport.params.validation import Fields
@@ -20,15 +22,12 @@ from tokenport.state import GatewayState
 
 log = logging.getLogger(__name__)
 
-Access = Literal["open", "key", "admin"]
-"""The key that a route needs. An open route also answers while the gateway stops."""
-
 
 @dataclass(frozen=True, slots=True)
 class Handler:
     """A route's function, with what its signature and its route class say about it.
 
-    The function takes a `RequestContext`, perhaps a body named `request`, and path parameters.
+    The function takes a `RequestContext`, and perhaps a `request`, a `query` and path parameters.
     """
 
     function: Callable[..., Awaitable[object]]
@@ -36,6 +35,7 @@ class Handler:
     is_rate_limited: bool
     is_logged: bool
     body_type: type[Fields] | None
+    query_type: type[Fields] | None
     path_params: tuple[str, ...]
     reply_types: tuple[Any, ...]
     error_type: type[ErrorBody]
@@ -49,12 +49,14 @@ class Handler:
         error_type: type[ErrorBody],
     ) -> "Handler":
         signature = inspect.signature(function)
-        _, *names = signature.parameters
-        body = signature.parameters["request"].annotation if "request" in names else None
-        path_params = tuple(name for name in names if name != "request")
+        types = {name: each.annotation for name, each in signature.parameters.items()}
+        body, query = types.pop("request", None), types.pop("query", None)
+        path_params = tuple(types)[1:]
         replies = get_args(signature.return_annotation) or (signature.return_annotation,)
         is_limited, is_logged = is_metered and bool(body), access != "open"
-        return cls(function, access, is_limited, is_logged, body, path_params, replies, error_type)
+        return cls(
+            function, access, is_limited, is_logged, body, query, path_params, replies, error_type
+        )
 
 
 class Endpoint:
@@ -109,6 +111,8 @@ class Endpoint:
             await writer.write(await handler.function(context, **arguments))
             return
         await self._authorize(context)
+        if handler.query_type:
+            arguments["query"] = parse_query(request.scope["query_string"], handler.query_type)
         async with client:
             if handler.body_type:
                 arguments["request"] = await context.read_body(request, handler.body_type)
@@ -118,7 +122,10 @@ class Endpoint:
 
     async def _authorize(self, context: RequestContext) -> None:
         """Refuse a request before its body is read, if its key or the gateway's state says so."""
-        context.resources.authenticate(context.headers, as_admin=self.handler.access == "admin")
+        if context.is_trainer:
+            context.resources.is_admin = True
+        else:
+            context.resources.authenticate(context.headers, self.handler.access)
         if self._state.refusing_requests:
             raise shutting_down()
         self._state.start_if_needed()

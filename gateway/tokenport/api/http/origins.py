@@ -38,6 +38,13 @@ def check_origin(headers: Mapping[str, str], scope: Scope, config: Config) -> No
         )
 
 
+def check_trainer_origin(headers: Mapping[str, str], scope: Scope) -> None:
+    """Refuse every page but the gateway's own, since the trainer's port is the admin's too."""
+    if (origin := headers.get("origin")) is not None and not _is_own_page(origin, headers, scope):
+        message = f"A page from '{shorten(origin)}' may not use the trainer's port."
+        raise ApiError(message, code="origin_not_allowed", status=403)
+
+
 def _is_own_page(origin: str, headers: Mapping[str, str], scope: Scope) -> bool:
     """Tell whether a page came from where its request goes, which may be a proxy."""
     is_plain_http = origin.startswith("http://")

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack
 from time import monotonic
+from typing import Literal
 
 from tokenport.access.request_limits import RequestRateLimit
 from tokenport.api.http.request_log import RequestRecord
@@ -13,8 +14,13 @@ from tokenport.routing.admission import admit
 from tokenport.routing.lease import Lease
 from tokenport.routing.pool import Pool
 from tokenport.routing.requirements import Placement
+from tokenport.sessions.session_call import SessionCall
+from tokenport.sessions.session_store import no_session
 from tokenport.state import GatewayState
 from tokenport_adapters.protocol import Job, Task
+
+Access = Literal["open", "key", "key or admin", "admin"]
+"""The key that a route needs. An open route also answers while the gateway stops."""
 
 _ATTACH_POLL_SECONDS = 0.1
 
@@ -28,16 +34,21 @@ class RequestResources:
         """The models that the request's key may use, or None for all."""
         self.approximated: set[str] = set()
         """The fields and tools that the route accepts without honouring them."""
+        self.is_admin = False
+        self.session: SessionCall | None = None
+        """The session that records this request."""
+        self._session_name: str | None = None
         self._rate_limit: RequestRateLimit | None = None
         self._pool: Pool | None = None
         self._loras: list[Lora] = []
         self._others: ExitStack | None = None
         self._released = False
 
-    def authenticate(self, headers: Mapping[str, str], as_admin: bool) -> None:
+    def authenticate(self, headers: Mapping[str, str], access: Access) -> None:
         keyring = self._state.keyring
-        if as_admin:
+        if access == "admin" or (access == "key or admin" and keyring.is_admin(headers)):
             keyring.check_admin(headers)
+            self.is_admin = True
         elif key := keyring.identify(headers):
             self._record.key, self.allowed_models = key.name, key.models
             self._rate_limit = RequestRateLimit(self._state.limiter, key)
@@ -87,11 +98,27 @@ class RequestResources:
         self._others = self._others or ExitStack()
         self._others.enter_context(manager)
 
+    async def join_session(self, name: str, must_exist: bool) -> None:
+        """Routers take a session's name as a hint only, so one that was never made is served."""
+        store, self._session_name = self._state.sessions, name
+        if session := await store.find(self._record.key, name):
+            self.enter_context(store.in_use(session))
+            self.session = SessionCall(store, session)
+        elif must_exist:
+            raise no_session(name)
+        else:
+            self.approximated.add("x-session-id")
+
     async def admit(
         self, target: Target, jobs: list[Job], version: str | int | None, session: str | None = None
     ) -> Lease:
         """Put the jobs in the model's queue, and charge their prompts to the key."""
-        placement = Placement(target.label, None if version is None else str(version), session)
+        placement = Placement(
+            target.label,
+            None if version is None else str(version),
+            self._session_name or session,
+            self.session.last_replica if self.session else None,
+        )
         lease = admit(target.deployment.pool, jobs, placement, self._record.usage)
         self._record.lease = lease
         if self._rate_limit:

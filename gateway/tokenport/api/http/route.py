@@ -5,18 +5,21 @@ errors than OpenAI's. FastAPI still routes, runs any dependencies, and writes th
 """
 
 import inspect
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import product
 from typing import Any, ClassVar
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.routing import APIRoute
 from starlette.types import Receive, Scope, Send
 
-from tokenport.api.http.context import RequestContext
-from tokenport.api.http.endpoint import Access, Endpoint, Handler
+from tokenport.api.http.context import SESSION_PARAM, RequestContext
+from tokenport.api.http.endpoint import Endpoint, Handler
 from tokenport.api.http.error_bodies import ErrorBody, ErrorReply
+from tokenport.api.http.resources import Access
 from tokenport.errors import ApiError, shorten
 from tokenport.params.validation import suggestion
 
@@ -25,6 +28,9 @@ _ERROR_RESPONSES = {
     "5XX": {"description": "No engine could answer."},
 }
 _STATEFUL = ("/v1/conversations", "/v1/files", "/v1/responses/resp_", "/v1/responses/compact")
+# Anthropic's clients put a /v1 of their own after a session's base_url.
+_SESSION_PREFIXES = (f"/sessions/{{{SESSION_PARAM}}}", f"/sessions/{{{SESSION_PARAM}}}/v1")
+_UNDER_A_SESSION = re.compile("^/sessions/[^/]+(/v1)?(?=/v1/)")
 _NO_STATE = " It needs stored state, and this server stores none. Send the whole conversation."
 
 
@@ -66,6 +72,12 @@ class UnmeteredRoute(GatewayRoute):
     is_metered = False
 
 
+class KeyOrAdminRoute(UnmeteredRoute):
+    """A route that acts for one API key, or with the admin key for all."""
+
+    access = "key or admin"
+
+
 class AdminRoute(GatewayRoute):
     """A route that needs the admin key."""
 
@@ -95,14 +107,16 @@ def include_routers(app: FastAPI, routers: Iterable[APIRouter]) -> None:
     methods: dict[str, list[str]] = defaultdict(list)
     for route in routes:
         methods[route.path] += route.methods
+    in_sessions = [each for each in routes if each.path.startswith("/v1/") and each.access == "key"]
+    for prefix, route in [*product([""], routes), *product(_SESSION_PREFIXES, in_sessions)]:
         handler = route.endpoint.handler
         bound = Endpoint(app, handler, route.path_format, methods[route.path])
         names = ("methods", "name", "operation_id", "summary", "tags", "responses")
         options = {name: getattr(route, name) for name in (*names, "openapi_extra")}
         app.router.add_api_route(
-            route.path,
+            prefix + route.path,
             _FastApiEndpoint(handler, bound),
-            include_in_schema=route.include_in_schema,
+            include_in_schema=route.include_in_schema and not prefix,
             route_class_override=type(route),
             **options,
         )
@@ -133,7 +147,7 @@ def _refuse_unknown_paths(app: FastAPI, known: dict[str, type[ErrorBody]]) -> No
 
 
 def _path_of(scope: Scope) -> str:
-    return str(scope["path"].removeprefix(scope.get("root_path", "")))
+    return _UNDER_A_SESSION.sub("", scope["path"].removeprefix(scope.get("root_path", "")))
 
 
 class _FastApiEndpoint:

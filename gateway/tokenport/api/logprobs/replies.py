@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from tokenport.api.common.replies import ScoringUsage
 
@@ -27,6 +27,8 @@ class ScoredInput(Struct, kw_only=True):
     sum_logprob: float
     is_greedy: bool
     next: list[Alternative] | None
+    chosen_logprobs: list[list[Alternative] | None] | UnsetType = UNSET
+    """At each position, the ids of `logprob_token_ids`, in their order."""
 
 
 class ScoredInputs(Struct, kw_only=True):

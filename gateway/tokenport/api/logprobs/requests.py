@@ -11,6 +11,7 @@ from tokenport.api.common.request_fields import (
     PromptOrMessages,
     Prompts,
 )
+from tokenport.api.common.trainer_fields import ChosenIds
 from tokenport.params.field_types import (
     Count,
     Ignored,
@@ -19,6 +20,8 @@ from tokenport.params.field_types import (
 )
 from tokenport.params.sampling_fields import SchedulingFields
 from tokenport.params.validation import refusal
+
+_Rows = Annotated[list[ChosenIds | None], NonEmpty]
 
 
 class LogprobsRequest(PromptOrMessages, EngineRequest, SchedulingFields):
@@ -31,6 +34,9 @@ class LogprobsRequest(PromptOrMessages, EngineRequest, SchedulingFields):
     start: Count | Annotated[list[Count], NonEmpty] | None = None
     """The first position to score: one number, or one for each result."""
     top_logprobs: Count = 0
+    logprob_token_ids: ChosenIds | _Rows | Annotated[list[_Rows], NonEmpty] | None = None
+    """Further ids to score: one list for all positions, a list for each position, or such lists
+    for each result."""
     temperature: float = Field(1.0, ge=0)
     """Divides the logits first. 0 means the same as 1."""
     next: int = Field(0, ge=-1, le=2**31 - 1)

@@ -3,6 +3,7 @@
 from functools import partial
 
 from fastapi import APIRouter
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from tokenport.api.common.examples import ANSWER, PROMPT, QUESTION
@@ -14,6 +15,7 @@ from tokenport.api.http.context import RequestContext
 from tokenport.api.http.json_writer import lazy_list
 from tokenport.api.http.route import GatewayRoute, examples
 from tokenport.api.logprobs import replies
+from tokenport.api.logprobs.chosen_ids import chosen_rows, for_each_result
 from tokenport.api.logprobs.requests import LogprobsRequest
 from tokenport.errors import ApiError
 from tokenport.generation.inputs.scoring_inputs import ScoringInput, ScoringInputBuilder, TextOrIds
@@ -43,12 +45,18 @@ async def logprobs(context: RequestContext, request: LogprobsRequest) -> replies
     # A conversation is rendered several times for each of its turns.
     parts = len(request.continuations or ()) + _count_messages(request)
     inputs = await context.preprocess(model, lambda: _scoring_inputs(model, request), parts)
-    jobs = _jobs(model, request, inputs, target.lora_key)
+    work = partial(_jobs, model, request, inputs, target.lora_key)
+    jobs = await context.preprocess(model, work) if request.logprob_token_ids else work()
     check_entries(jobs, model.limits)
     lease = await context.resources.admit(target, jobs, request.weight_version)
     results = await score(jobs, lease)
     formatter = TokenFormatter(model.vocabulary, request.return_tokens_as_token_ids)
-    data = lazy_list(partial(_render, formatter, lease), range(len(inputs)), inputs, results)
+    data = lazy_list(
+        partial(_render, formatter, lease, bool(request.logprob_token_ids)),
+        range(len(inputs)),
+        inputs,
+        results,
+    )
     tokens = sum(len(scored.ids) for scored in inputs)
     usage = ScoringUsage(tokens, tokens)
     return replies.ScoredInputs(model=target.name, data=data, usage=usage)
@@ -96,16 +104,18 @@ def _jobs(
         raise ApiError(f"start has {len(starts)} numbers for {len(inputs)} results.", "start")
     if request.next > model.vocab_size:
         raise ApiError(f"next is {request.next}, but there are {model.vocab_size} tokens.", "next")
-    jobs = []
+    jobs, chosen = [], for_each_result(request.logprob_token_ids, len(inputs))
     for index, (scored, start) in enumerate(zip(inputs, starts, strict=True)):
         if start is not None and start > len(scored.ids):
             message = f"start is {start}, but result {index} has {len(scored.ids)} tokens."
             raise ApiError(message, "start")
+        first = scored.start if start is None else max(start, 1)
         scoring = Scoring(
-            start=scored.start if start is None else max(start, 1),
+            start=first,
             top=request.top_logprobs,
             temperature=request.temperature or 1.0,
             next=model.vocab_size if request.next == -1 else request.next,
+            chosen=chosen_rows(model, chosen[index], first, len(scored.ids)),
         )
         job = Job(scored.ids, 0, scoring=scoring, lora=lora, cache_salt=request.cache_salt)
         jobs.append(
@@ -129,7 +139,12 @@ def _split_off_encoder(model: Model, job: Job, encoded: int) -> Job:
 
 
 def _render(
-    formatter: TokenFormatter, lease: Lease, index: int, scored: ScoringInput, scores: Scores
+    formatter: TokenFormatter,
+    lease: Lease,
+    has_chosen: bool,
+    index: int,
+    scored: ScoringInput,
+    scores: Scores,
 ) -> replies.ScoredInput:
     mask = scores.mask(scored.mask)
     total, is_greedy = scores.summary(mask)
@@ -147,6 +162,9 @@ def _render(
         next=None
         if scores.next is None
         else lazy_list(partial(_alternative, formatter), scores.next),
+        chosen_logprobs=lazy_list(partial(_chosen, formatter), scores.entries)
+        if has_chosen
+        else UNSET,
     )
 
 
@@ -161,3 +179,7 @@ def _alternatives(
     formatter: TokenFormatter, entry: Logprob | None
 ) -> list[replies.Alternative] | None:
     return [_alternative(formatter, pair) for pair in entry.top] if entry else None
+
+
+def _chosen(formatter: TokenFormatter, entry: Logprob | None) -> list[replies.Alternative] | None:
+    return [_alternative(formatter, pair) for pair in entry.chosen] if entry else None

@@ -16,7 +16,7 @@ from tokenport.api.openai import replies
 from tokenport.api.openai.requests import ChatRequest
 from tokenport.api.openai.responder import Responder
 from tokenport.errors import ApiError
-from tokenport.generation.output_processor import Delta
+from tokenport.generation.delta import Delta
 from tokenport.models.model import Model
 from tokenport.text.parsers.tool_parser import ToolCallDelta
 
@@ -35,6 +35,7 @@ async def chat(
 ) -> replies.ChatCompletion | EventStream:
     """Write the next message of a conversation."""
     target = await context.resources.acquire_model(request.model)
+    await context.join_session(request)
     plan = await plan_chat(context, target, _neutral(target.model, request))
     lease = await context.resources.admit(target, plan.jobs_to_admit, request.weight_version)
     return await ChatResponder(target, request, plan, lease).respond()
@@ -50,7 +51,9 @@ def _neutral(model: Model, request: ChatRequest) -> NeutralChat:
         image_urls=image_urls(request.messages),
         variables=_template_variables(model, request),
         ending=request.ending,
-        output=request.output_options(request.top_logprobs if request.logprobs else None),
+        output=request.output_options(
+            model.defaults, request.top_logprobs if request.logprobs else None
+        ),
         streams_calls=request.stream and streams_calls,
         add_special_tokens=request.add_special_tokens,
     )
@@ -94,7 +97,7 @@ class ChatResponder(Responder[replies.ChatCompletion]):
     def _tool_call(self, call: ToolCallDelta) -> replies.ToolCallReply:
         written = replies.ToolCallReply(function=replies.CalledFunction(arguments=call.arguments))
         if call.name:
-            written.id, written.type = new_call_id(self.model), "function"
+            written.id, written.type = call.id or new_call_id(self.model), "function"
             written.function.name = call.name
         if self.request.stream:
             written.index = call.index

@@ -1,6 +1,7 @@
 """POST /v1/completions"""
 
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 from fastapi import APIRouter
@@ -17,12 +18,13 @@ from tokenport.api.http.route import GatewayRoute, examples
 from tokenport.api.openai import replies
 from tokenport.api.openai.requests import CompletionRequest
 from tokenport.api.openai.responder import Responder
-from tokenport.generation.inputs.prompts import id_prompt, text_prompt
+from tokenport.generation.delta import Delta
+from tokenport.generation.inputs.prompts import Prompt, id_prompt, text_prompt
 from tokenport.generation.limits import check_alternatives, check_sequences
-from tokenport.generation.output_processor import Delta
 from tokenport.generation.plan import Plan
 from tokenport.generation.prepare import prepare
 from tokenport.models.target import Target
+from tokenport.sessions.session_call import SessionCall
 from tokenport.text.tokenizer.base import Text
 from tokenport_adapters.protocol import Logprob
 
@@ -44,8 +46,9 @@ async def complete(
 ) -> replies.Completion | EventStream:
     """Continue a prompt, or each of a list of prompts."""
     target = await context.resources.acquire_model(request.model)
+    await context.join_session(request)
     await convert_gbnf(target.model, request, context.state.grammars)
-    work = partial(_plan, target, request)
+    work = partial(_plan, target, request, context.resources.session)
     plan = await context.preprocess(
         target.model, work, request.candidates, bool(request.constrained_by)
     )
@@ -55,32 +58,30 @@ async def complete(
     return await CompletionResponder(target, request, plan, lease).respond()
 
 
-def _plan(target: Target, request: CompletionRequest) -> Plan:
+def _plan(target: Target, request: CompletionRequest, session: SessionCall | None) -> Plan:
     model = target.model
     check_alternatives(request.logprobs, model.limits, "logprobs")
     check_alternatives(request.prompt_logprobs, model.limits, "prompt_logprobs")
     given = each_prompt(request.prompt, model.limits)
     check_sequences(len(given) * request.candidates, model.limits, "n")
     output = request.output_options(
-        request.logprobs, request.echo, offsets=request.logprobs is not None
+        model.defaults, request.logprobs, request.echo, offsets=request.logprobs is not None
     )
     grammar = output_grammar(model, request, None)
-    output = replace(output, grammar=grammar, lora=target.lora_key)
+    output = replace(output, grammar=grammar, lora=target.lora_key, is_recorded=bool(session))
     must_fit = request.truncate_prompt_tokens is None
-    prompts = (
-        id_prompt(model, prompt, param)
-        if isinstance(prompt, list)
-        else text_prompt(
-            model,
-            Text(prompt),
-            param,
-            request.add_special_tokens,
-            offsets=output.prompt_text,
-            must_fit=must_fit,
-        )
-        for param, prompt in given.items()
-    )
-    return prepare(model, prompts, request, output, _DEFAULT_MAX_TOKENS)
+
+    def encoded(param: str, prompt: str | list[int]) -> Prompt:
+        if isinstance(prompt, list):
+            return id_prompt(model, prompt, param)
+        add_special = request.add_special_tokens
+        if session and (known := session.known_prompt(model, prompt, param, add_special)):
+            return known
+        text, offsets = Text(prompt), output.prompt_text
+        return text_prompt(model, text, param, add_special, offsets=offsets, must_fit=must_fit)
+
+    plan = prepare(model, starmap(encoded, given.items()), request, output, _DEFAULT_MAX_TOKENS)
+    return session.recorded(target, plan) if session else plan
 
 
 class CompletionResponder(Responder[replies.Completion]):
@@ -99,7 +100,8 @@ class CompletionResponder(Responder[replies.Completion]):
         return replies.Completion(choices=choices, **self.header)
 
     def _logprobs(self, delta: Delta, echo: bool) -> replies.CompletionLogprobs | None:
-        if (count := self.plan.output.logprobs) is None:
+        assert isinstance(self.request, CompletionRequest)
+        if (count := self.request.logprobs) is None:
             return None
         ids, offsets = delta.ids, delta.offsets
         entries: list[Logprob | None] = [*delta.logprobs]

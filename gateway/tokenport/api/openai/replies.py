@@ -4,35 +4,20 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from tokenport.api.common.replies import ScoringUsage
-
-
-class CompletionTokensDetails(Struct):
-    reasoning_tokens: int
-
-
-class Usage(Struct):
-    prompt_tokens: int
-    completion_tokens: int
-    total_tokens: int
-    completion_tokens_details: CompletionTokensDetails | UnsetType = UNSET
-
-
-class RankedLogprob(Struct, gc=False):
-    logprob: float
-    rank: int
-    decoded_token: str
-
-
-PromptLogprobs = list[dict[str, RankedLogprob] | None]
+from tokenport.api.common.replies import PromptLogprobs, ScoringUsage, Usage
+from tokenport.api.common.version_spans import VersionSpan
 
 
 class Choice(Struct, kw_only=True):
     index: int
-    finish_reason: Literal["stop", "length", "tool_calls"] | None = None
+    finish_reason: Literal["stop", "length", "tool_calls", "abort"] | None = None
     stop_reason: str | int | UnsetType | None = UNSET
     replica: str | UnsetType = UNSET
     weight_version: str | UnsetType = UNSET
+    weight_versions: list[VersionSpan] | UnsetType = UNSET
+    """Each version's tokens, if the weights changed during a pause."""
+    sampling_mask: list[list[int]] | UnsetType = UNSET
+    routed_experts: bytes | UnsetType = UNSET
     score: float | UnsetType = UNSET
     token_ids: list[int] | UnsetType = UNSET
 

@@ -10,9 +10,12 @@ from tokenport.api.common.request_fields import (
     EngineRequest,
     Prompts,
     ReasoningEffort,
+    StreamOptions,
     TemplateFields,
 )
 from tokenport.api.common.structured_outputs import StructureFields
+from tokenport.api.common.trainer_fields import TrainerFields
+from tokenport.config.schema import ModelDefaults
 from tokenport.generation.plan import OutputOptions
 from tokenport.params.field_types import (
     Count,
@@ -21,7 +24,7 @@ from tokenport.params.field_types import (
     Unavailable,
 )
 from tokenport.params.sampling_fields import GenerationFields
-from tokenport.params.validation import Fields, refusal
+from tokenport.params.validation import refusal
 
 # OpenAI's fields for what the gateway does not do, each with the values that ask for nothing.
 _HARMLESS: dict[str, list[Any]] = {
@@ -35,14 +38,7 @@ _HARMLESS: dict[str, list[Any]] = {
 }
 
 
-class StreamOptions(Fields):
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
-    """Puts the usage so far in every chunk."""
-    include_obfuscation: Ignored = None
-
-
-class GenerationRequest(EngineRequest, GenerationFields, StructureFields):
+class GenerationRequest(EngineRequest, GenerationFields, StructureFields, TrainerFields):
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     prompt_logprobs: Count | None = None
@@ -62,10 +58,14 @@ class GenerationRequest(EngineRequest, GenerationFields, StructureFields):
     prompt_cache_options: Ignored = None
 
     def output_options(
-        self, logprobs: int | None, echo: bool = False, offsets: bool = False
+        self,
+        defaults: ModelDefaults,
+        logprobs: int | None,
+        echo: bool = False,
+        offsets: bool = False,
     ) -> OutputOptions:
         counts = (logprobs if echo else None, self.prompt_logprobs)
-        return OutputOptions(
+        output = OutputOptions(
             logprobs=logprobs,
             prompt_logprobs=max((count for count in counts if count is not None), default=None),
             prompt_text=echo or offsets or self.return_prompt_text,
@@ -74,6 +74,7 @@ class GenerationRequest(EngineRequest, GenerationFields, StructureFields):
             ids=self.return_token_ids,
             stream=self.stream,
         )
+        return self.added_to(output, defaults)
 
     @model_validator(mode="after")
     def _refuse_what_cannot_be_honoured(self) -> Self:

@@ -8,14 +8,17 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from msgspec import UNSET, UnsetType
 
+from tokenport.api.common.replies import CompletionTokensDetails, Usage
+from tokenport.api.common.trainer_fields import trainer_outputs
+from tokenport.api.common.version_spans import last_version, spans_if_several
 from tokenport.api.http.json_writer import lazy_list
 from tokenport.api.http.responses import EventStream
 from tokenport.api.openai import replies
 from tokenport.api.openai.logprob_shapes import LogprobFormatter
 from tokenport.api.openai.requests import GenerationRequest
+from tokenport.generation.delta import Delta
 from tokenport.generation.generate import collect, generate
 from tokenport.generation.inputs.prompts import Prompt
-from tokenport.generation.output_processor import Delta
 from tokenport.generation.plan import Plan
 from tokenport.models.target import Target
 from tokenport.routing.lease import Lease
@@ -42,7 +45,9 @@ class Responder(ABC, Generic[Reply]):
         }
         self.model, self._lease = target.model, lease
         self._completion_tokens = self._reasoning_tokens = 0
-        self._reports_each_token = request.return_token_ids or plan.output.logprobs is not None
+        self._reports_each_token = (
+            request.return_token_ids or plan.output.logprobs is not None or plan.output.masks
+        )
         self._usage_in_each_chunk = request.stream_options.continuous_usage_stats
         self._no_usage: UnsetType | None = None if request.stream_options.include_usage else UNSET
 
@@ -78,7 +83,10 @@ class Responder(ABC, Generic[Reply]):
         if delta.finish_reason:
             fields["finish_reason"], fields["stop_reason"] = delta.finish_reason, delta.stop_reason
             fields["replica"] = delta.replica
-            fields["weight_version"] = self._lease.weight_version
+            fields["weight_version"] = last_version(delta, self._lease)
+            fields["weight_versions"] = spans_if_several(delta.versions)
+        if self.plan.output.masks or delta.experts:
+            fields |= trainer_outputs(self.plan.output, delta)
         if delta.score is not None:
             fields["score"] = delta.score
         return fields
@@ -120,11 +128,9 @@ class Responder(ABC, Generic[Reply]):
         self._completion_tokens += delta.count
         self._reasoning_tokens += delta.reasoning_count
 
-    def _usage(self) -> replies.Usage:
+    def _usage(self) -> Usage:
         prompt = self._lease.requirements.prompt_tokens
-        usage = replies.Usage(prompt, self._completion_tokens, prompt + self._completion_tokens)
+        usage = Usage(prompt, self._completion_tokens, prompt + self._completion_tokens)
         if (reply := self.plan.output.reply) and reply.reasoning:
-            usage.completion_tokens_details = replies.CompletionTokensDetails(
-                self._reasoning_tokens
-            )
+            usage.completion_tokens_details = CompletionTokensDetails(self._reasoning_tokens)
         return usage

@@ -1,1 +1,1 @@
-"""The token-level API, in SGLang's shape: /generate and /abort_request."""
+"""SGLang's routes: /generate, /abort_request, and the control routes of trainers."""

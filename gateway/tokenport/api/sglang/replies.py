@@ -6,12 +6,14 @@ from typing import Any, Literal, TypeVar
 from msgspec import UNSET, Struct, UnsetType
 
 from tokenport.api.common.logprob_format import json_logprob, json_value_of
+from tokenport.api.common.trainer_fields import mask_ids
+from tokenport.api.common.version_spans import VersionSpan, spans_if_several
 from tokenport.api.http.json_writer import lazy_list
-from tokenport.generation.output_processor import Delta
+from tokenport.generation.delta import Delta
 from tokenport.generation.plan import Plan
 from tokenport.routing.lease import Lease
 from tokenport.text.tokenizer.vocabulary import Vocabulary
-from tokenport_adapters.protocol import Logprob
+from tokenport_adapters.protocol import Alternatives, Logprob
 
 T = TypeVar("T")
 Entry = tuple[float | None, int, str | None]
@@ -37,6 +39,12 @@ class MetaInfo(Struct):
     output_token_logprobs: list[Entry] | UnsetType = UNSET
     input_top_logprobs: list[list[Entry] | None] | UnsetType = UNSET
     output_top_logprobs: list[list[Entry]] | UnsetType = UNSET
+    input_token_ids_logprobs: list[list[Entry] | None] | UnsetType = UNSET
+    output_token_ids_logprobs: list[list[Entry]] | UnsetType = UNSET
+    output_token_sampling_mask: list[list[int]] | UnsetType = UNSET
+    routed_experts: bytes | UnsetType = UNSET
+    """Little-endian int32, shaped (tokens - 1, layers, experts)."""
+    weight_versions: list[VersionSpan] | UnsetType = UNSET
 
 
 class Generated(Struct):
@@ -80,10 +88,22 @@ class ReplyBuilder:
             meta.output_top_logprobs = self._extended(
                 meta.output_top_logprobs, self._top, delta.logprobs
             )
+        if self._output.chosen_ids:
+            meta.output_token_ids_logprobs = self._extended(
+                meta.output_token_ids_logprobs, self._chosen, delta.logprobs
+            )
+        if self._output.masks:
+            meta.output_token_sampling_mask = self._extended(
+                meta.output_token_sampling_mask, mask_ids, delta.masks
+            )
         if delta.first and self._output.prompt_logprobs is not None:
             self._add_prompt(delta.prompt_scores)
         meta.weight_version = lease.requirements.weight_version
+        if delta.versions:
+            meta.weight_version = delta.versions[-1][0]
+            meta.weight_versions = spans_if_several(delta.versions)
         if delta.finish_reason:
+            meta.routed_experts = delta.experts.data if delta.experts else UNSET
             meta.finish_reason, meta.replica = self._finish(delta), delta.replica or None
             meta.score = UNSET if delta.score is None else delta.score
             meta.cached_tokens = UNSET if delta.cached_tokens is None else delta.cached_tokens
@@ -99,6 +119,10 @@ class ReplyBuilder:
             self._meta.input_top_logprobs = self._extended(
                 UNSET, lambda entry: self._top(entry) if entry else None, entries
             )
+        if self._output.chosen_ids:
+            self._meta.input_token_ids_logprobs = self._extended(
+                UNSET, lambda entry: self._chosen(entry) if entry else None, entries
+            )
 
     def _extended(
         self, so_far: list[T] | UnsetType, make: Callable[..., T], *columns: Sequence[Any]
@@ -112,9 +136,13 @@ class ReplyBuilder:
         return json_value_of(entry), token, self._token_string(token)
 
     def _top(self, entry: Logprob) -> list[Entry]:
-        return [
-            (json_logprob(value), token, self._token_string(token)) for token, value in entry.top
-        ]
+        return self._entries(entry.top)
+
+    def _chosen(self, entry: Logprob) -> list[Entry]:
+        return self._entries(entry.chosen)
+
+    def _entries(self, pairs: Alternatives) -> list[Entry]:
+        return [(json_logprob(value), token, self._token_string(token)) for token, value in pairs]
 
     def _finish(self, delta: Delta) -> Finish:
         if delta.finish_reason == "abort":

@@ -10,9 +10,10 @@ from pydantic import Field, StringConstraints, ValidationInfo, model_validator
 from tokenport.api.common.prompt_inputs import each_prompt
 from tokenport.api.common.request_fields import EngineRequest, NonEmpty
 from tokenport.api.common.structured_outputs import StructuredOutputs, StructureFields
+from tokenport.api.common.trainer_fields import ChosenIds
 from tokenport.config.schema import Limits
 from tokenport.errors import ApiError, over_limit
-from tokenport.params.field_types import Count, Ignored, SomeTokenIds, TokenIds
+from tokenport.params.field_types import Count, Ignored, Off, SomeTokenIds, TokenIds
 from tokenport.params.sampling_fields import GenerationFields
 from tokenport.params.validation import BodyRules, Fields, refusal
 from tokenport_adapters.protocol import LogprobsMode
@@ -32,6 +33,9 @@ class SamplingParams(GenerationFields, StructureFields):
     ebnf: str | None = None
     no_stop_trim: bool | None = None
     """Another name for include_stop_str_in_output."""
+    custom_params: Off = None
+    stop_regex: Off = None
+    structural_tag: Off = None
     sampling_seed: int | None = Field(None, ge=-(2**63), le=2**64 - 1)
     """Another name for seed."""
     spaces_between_special_tokens: bool = False
@@ -68,6 +72,8 @@ class PromptItem:
     score_from: int
     lora: str | None
     images: dict[str, str]
+    chosen_ids: tuple[int, ...]
+    experts_from: int | None
 
 
 class GenerateRequest(EngineRequest):
@@ -97,7 +103,22 @@ class GenerateRequest(EngineRequest):
     stream: bool = False
     extra_options: dict[str, Any] | None = None
     """Fields that override the request's. A sampling field goes into sampling_params."""
+    token_ids_logprob: ChosenIds | Annotated[list[ChosenIds | None], NonEmpty] | None = None
+    """Ids to score at each position that has a logprob."""
+    return_routed_experts: bool | Annotated[list[bool], NonEmpty] = False
+    routed_experts_start_len: Count = 0
+    return_sampling_mask: bool = False
     log_metrics: Ignored = None
+    return_hidden_states: Off = None
+    return_entropy: Off = None
+    return_bytes: Off = None
+    return_indexer_topk: Off = None
+    custom_logit_processor: Off = None
+    require_reasoning: Off = None
+    background: Off = None
+    no_logs: Off = None
+    video_data: Off = None
+    audio_data: Off = None
 
     @model_validator(mode="before")
     @classmethod
@@ -132,17 +153,33 @@ class GenerateRequest(EngineRequest):
         prompts = each_prompt(getattr(self, field), limits, field)
         names = "sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num"
         columns = [self._each(name, len(prompts)) for name in (*names, "lora_path")]
+        columns += [
+            self._chosen_ids(len(prompts)),
+            self._each("return_routed_experts", len(prompts)),
+        ]
         rids, all_images = self._rids(len(prompts)), self._images(len(prompts), limits.max_images)
         rows = zip(prompts.items(), rids, all_images, *columns, strict=True)
-        if any(columns[3]) and not any(columns[1]):
-            raise ApiError("top_logprobs_num needs return_logprob.", "top_logprobs_num")
+        for name, column in (("top_logprobs_num", columns[3]), ("token_ids_logprob", columns[5])):
+            if any(column) and not any(columns[1]):
+                raise ApiError(f"{name} needs return_logprob.", name)
         items = []
-        for (param, prompt), rid, images, sampling, wants_logprobs, start, top, lora in rows:
+        for (param, prompt), rid, images, sampling, wants_logprobs, start, top, lora, *more in rows:
             if self.logprobs_mode and "logprobs_mode" not in sampling.model_fields_set:
                 sampling.logprobs_mode = self.logprobs_mode
             logprobs, start = (top, start) if wants_logprobs else (None, -1)
-            items.append(PromptItem(param, prompt, sampling, rid, logprobs, start, lora, images))
+            chosen = tuple(more[0] or ()) if wants_logprobs else ()
+            experts = self.routed_experts_start_len if more[1] else None
+            items.append(
+                PromptItem(
+                    param, prompt, sampling, rid, logprobs, start, lora, images, chosen, experts
+                )
+            )
         return items
+
+    def _chosen_ids(self, count: int) -> list[Any]:
+        if not (given := self.token_ids_logprob) or isinstance(given[0], int):
+            return [given] * count
+        return self._each("token_ids_logprob", count)
 
     def _each(self, name: str, count: int) -> list[Any]:
         if not isinstance(value := getattr(self, name), list):
@@ -183,7 +220,9 @@ class AbortRequest(Fields):
     rid: _Id | None = None
     """The rid as it was sent, or the `meta_info.id` of one sequence."""
     abort_all: bool = False
-    """Aborts all the /generate requests of this API key."""
+    """Aborts all the /generate requests of this API key, or with the admin key of all keys."""
+    finished_reason: Ignored = None
+    abort_message: Ignored = None
 
     @model_validator(mode="before")
     @classmethod

@@ -11,11 +11,11 @@ from tokenport.api.common.image_inputs import read_images
 from tokenport.api.http.context import RequestContext
 from tokenport.api.http.json_writer import lazy_list
 from tokenport.api.http.responses import EventStream
-from tokenport.api.http.route import GatewayRoute, UnmeteredRoute, examples
+from tokenport.api.http.route import GatewayRoute, KeyOrAdminRoute, examples
 from tokenport.api.sglang.replies import Aborted, Generated, ReplyBuilder
 from tokenport.api.sglang.requests import AbortRequest, GenerateRequest, PromptItem
 from tokenport.errors import ApiError
-from tokenport.generation.abort import AbortHandle
+from tokenport.generation.abort import AbortHandle, AbortScope
 from tokenport.generation.generate import collect, generate
 from tokenport.generation.inputs.prompts import expand_images, id_prompt, text_prompt
 from tokenport.generation.limits import check_alternatives, check_entries, check_sequences
@@ -51,6 +51,7 @@ async def generate_tokens(
     """Continue text or token ids, with the request and the reply in SGLang's shape."""
     target = await context.resources.acquire_model(request.model)
     model, items = target.model, request.items(target.model.limits)
+    await context.join_session(*(item.sampling for item in items))
     sequences = sum(item.sampling.candidates for item in items)
     check_sequences(sequences, model.limits, "sampling_params.n")
     aborts = [[AbortHandle() for _ in range(item.sampling.candidates)] for item in items]
@@ -86,9 +87,10 @@ async def generate_tokens(
 
 
 async def abort_request(context: RequestContext, request: AbortRequest) -> Aborted:
-    """End sequences of /generate that this key began. Each replies with what it has so far."""
+    """End this key's sequences of /generate. Each replies with what it has so far."""
     rid = None if request.abort_all else request.rid
-    return Aborted(context.state.aborts.abort(context.record.key, rid))
+    scope = AbortScope(context.record.key, rid, of_any_key=context.resources.is_admin)
+    return Aborted(await context.state.abort(scope))
 
 
 router.add_api_route(
@@ -96,7 +98,7 @@ router.add_api_route(
     abort_request,
     methods=["POST"],
     openapi_extra=examples(rid={"rid": "rollout-7"}),
-    route_class_override=UnmeteredRoute,
+    route_class_override=KeyOrAdminRoute,
 )
 
 
@@ -141,7 +143,8 @@ async def _plans(
         for item, output, own in zip(items, outputs, images, strict=True):
             output = replace(output, grammar=grammars[id(item.sampling)])
             plans.append(_plan(model, item, output, own, resolved[id(item.sampling)]))
-        return plans
+        session = context.resources.session
+        return [session.recorded(target, each) for each in plans] if session else plans
 
     blocks = any(images) or any(item.sampling.structure for item in items)
     plans = await context.preprocess(model, work, sum(each.sampling.n for each in items), blocks)
@@ -155,6 +158,7 @@ def _output_options(
     context: RequestContext, target: Target, request: GenerateRequest, item: PromptItem
 ) -> OutputOptions:
     check_alternatives(item.logprobs, target.model.limits, "top_logprobs_num")
+    target.model.check_ids(item.chosen_ids, "token_ids_logprob")
     if request.stream and item.sampling.keeps_the_best:
         raise ApiError("best_of cannot be streamed.", "sampling_params.best_of")
     if item.images and item.score_from >= 0:
@@ -173,6 +177,11 @@ def _output_options(
         stream=request.stream,
         abortable=request.rid is not None,
         lora=lora.key if lora else "",
+        is_recorded=bool(context.resources.session),
+        chosen_ids=item.chosen_ids,
+        prompt_chosen_ids=(item.chosen_ids,) if item.chosen_ids and item.score_from >= 0 else (),
+        masks=request.return_sampling_mask,
+        experts_from=item.experts_from,
     )
 
 

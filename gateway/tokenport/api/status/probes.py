@@ -3,7 +3,7 @@
 from typing import Literal
 
 from fastapi import APIRouter
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from tokenport.api.http.context import RequestContext
@@ -11,6 +11,9 @@ from tokenport.api.http.responses import TextReply
 from tokenport.api.http.route import OpenRoute
 from tokenport.errors import ApiError, shutting_down
 from tokenport.state import GatewayState
+
+# Trainers choose their requests by it. TRL asks an older vLLM for no sampling masks.
+_VLLM_VERSION = "0.32.0"
 
 router = APIRouter(route_class=OpenRoute, tags=["Status"])
 
@@ -21,6 +24,7 @@ class Health(Struct):
 
 class Version(Struct):
     version: str
+    tokenport_version: str | UnsetType = UNSET
 
 
 @router.get("/health")
@@ -50,8 +54,9 @@ async def metrics(context: RequestContext) -> TextReply:
 
 @router.get("/version")
 async def version(context: RequestContext) -> Version:
-    """Give Tokenport's version."""
-    return Version(context.app.version)
+    """Give Tokenport's version, or on the trainer's port that of the vLLM whose routes it has."""
+    own = context.app.version
+    return Version(_VLLM_VERSION, own) if context.is_trainer else Version(own)
 
 
 def _update_gauges(state: GatewayState) -> None:

@@ -1,1 +1,1 @@
-"""vLLM's own routes: /tokenize and /detokenize."""
+"""vLLM's own routes: tokenising, token-level generation, and the control routes of trainers."""

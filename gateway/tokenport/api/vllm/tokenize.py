@@ -1,7 +1,7 @@
 """POST /tokenize and /detokenize"""
 
 from fastapi import APIRouter
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from tokenport.api.common.examples import PROMPT, QUESTION
 from tokenport.api.common.messages import Messages, conversation
@@ -30,6 +30,7 @@ class TokenizeRequest(PromptOrMessages, TemplateFields):
 
 class DetokenizeRequest(ModelRequest):
     tokens: TokenIds
+    return_token_strs: bool = False
 
 
 class Tokenized(Struct):
@@ -41,6 +42,7 @@ class Tokenized(Struct):
 
 class Detokenized(Struct):
     prompt: str
+    token_strs: list[str] | UnsetType = UNSET
 
 
 @router.post(
@@ -57,7 +59,7 @@ async def tokenize(context: RequestContext, request: TokenizeRequest) -> Tokeniz
 async def detokenize(context: RequestContext, request: DetokenizeRequest) -> Detokenized:
     """Give the text of token ids, control tokens included."""
     model = (await context.resources.acquire_model(request.model, task=None)).model
-    return await context.preprocess(model, lambda: _decode(model, request.tokens))
+    return await context.preprocess(model, lambda: _decode(model, request))
 
 
 def _tokenize(model: Model, request: TokenizeRequest) -> Tokenized:
@@ -77,7 +79,8 @@ def _tokenize(model: Model, request: TokenizeRequest) -> Tokenized:
     return Tokenized(len(ids), model.context_length, ids, spellings)
 
 
-def _decode(model: Model, ids: list[int]) -> Detokenized:
+def _decode(model: Model, request: DetokenizeRequest) -> Detokenized:
+    ids = request.tokens
     check_text_tokens(model, len(ids), "tokens")
     model.check_ids(ids, "tokens")
     tokenizer, limit = model.tokenizer, model.limits.max_text_chars
@@ -86,4 +89,6 @@ def _decode(model: Model, ids: list[int]) -> Detokenized:
     if fewest > limit:
         what = f"tokens would make at least {fewest} characters"
         raise over_limit(what, "max_text_chars", limit, "tokens")
-    return Detokenized(tokenizer.decode(ids)[0])
+    spell = tokenizer.vocabulary.token_string
+    spellings = list(map(spell, ids)) if request.return_token_strs else UNSET
+    return Detokenized(tokenizer.decode(ids)[0], spellings)

@@ -36,6 +36,14 @@ class ConversationTokens(Struct, frozen=True):
     """The end of the text that the ids stand for."""
 
 
+class KnownStart(Struct, frozen=True):
+    """The tokens of a conversation up to the end of one of its assistant messages."""
+
+    index: int
+    prompt: list[int]
+    turn: list[int]
+
+
 class ConversationEncoder:
     """A single-use encoder that applies the chat template and keeps the turns' sampled ids."""
 
@@ -60,6 +68,13 @@ class ConversationEncoder:
         self._last = -1
         self._placeholder: TurnPlaceholder | None = None
         self._characters = 0
+
+    def start_from(self, known: KnownStart) -> None:
+        """Take the known tokens in place of all the messages up to theirs."""
+        self._ids, self._last, self._salt = known.prompt + known.turn, known.index, None
+        self._mask = [0] * len(self._ids)
+        self._carried = {at: each for at, each in self._carried.items() if at > known.index}
+        self._conversation = replace(self._conversation, sampled={known.index: known.turn})
 
     def tokens(self, ending: Ending, masked: bool = False) -> ConversationTokens:
         self._check_nothing_is_dropped(ending == "prompt")
@@ -104,7 +119,9 @@ class ConversationEncoder:
         messages = list(self._conversation.messages)
         self._conversation = replace(self._conversation, messages=messages, sampled=sampled)
         self._escaped = self._model.text.chat.escaped(self._conversation)
-        for index in sorted({*given, *self._carried}):
+        if self._last >= 0:
+            self._use_sampled_call_ids(self._last, given[self._last])
+        for index in sorted({*given, *self._carried} - {self._last}):
             charge_budget()
             key = keys.key_of(index, given.get(index, self._carried.get(index))) if keys else None
             # The first segment is left out, since templates write today's date there.

@@ -5,7 +5,11 @@ import logging
 import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
+from hashlib import sha256
 from time import monotonic
+from typing import Protocol
+
+import msgspec
 
 from tokenport.config.schema import ReplicaConfig
 from tokenport.metrics import Metrics, ReplicaMetrics
@@ -25,8 +29,15 @@ log = logging.getLogger(__name__)
 INITIAL_VERSION = "0"
 DesiredVersion = Callable[[], str | None]
 """A function that returns the version of a model's last weight update, or None before any."""
-Evict = Callable[[], Awaitable[None]]
-"""A function that takes one running sequence off its replica."""
+
+
+class RunningSequence(Protocol):
+    """Each method returns once the engine has let go of the sequence."""
+
+    async def evict(self) -> None: ...
+
+    async def pause(self, keeps: bool) -> None:
+        """Stop for a pause, to go on later or for good, unless the sequence can only finish."""
 
 
 @dataclass(slots=True)
@@ -53,11 +64,15 @@ class Replica:
         desired_version: DesiredVersion,
     ) -> None:
         self.name, self._config, self._model = spec.name, config, spec.public_name
+        facts = [config.engine, spec.url, spec.model, spec.source, spec.options]
+        digest = sha256(msgspec.json.encode(facts, enc_hook=str)).hexdigest()[:8]
+        self.identity = f"{spec.name}-{digest}"
+        """What other gateways know it by. Another engine under its name has another."""
         self.engine = find_adapter(config.engine, bool(config.url)).create(spec)
         self._all_metrics, self._desired_version = metrics, desired_version
         self._prefixes, self._state = PrefixIndex(), self._new_state({})
         self._queued = self._permits_held = 0
-        self._running: set[Evict] = set()
+        self._running: set[RunningSequence] = set()
         self._draining = False
         self.update = UpdateState()
         self._failure_log = FailureLog(self._model, self.name)
@@ -110,11 +125,14 @@ class Replica:
     def add_queued(self, sequences: int) -> None:
         self._queued += sequences
 
-    def add_running(self, evict: Evict) -> None:
-        self._running.add(evict)
+    def add_running(self, sequence: RunningSequence) -> None:
+        self._running.add(sequence)
 
-    def remove_running(self, evict: Evict) -> None:
-        self._running.remove(evict)
+    def remove_running(self, sequence: RunningSequence) -> None:
+        self._running.remove(sequence)
+
+    async def pause(self, keeps: bool) -> None:
+        await asyncio.gather(*(each.pause(keeps) for each in list(self._running)))
 
     def acquire_permit(self) -> None:
         self._permits_held += 1
@@ -248,7 +266,7 @@ class Replica:
             log.warning(
                 "%s: '%s' evicts %d sequences for its update", self._model, self.name, count
             )
-            await asyncio.gather(*(evict() for evict in list(self._running)))
+            await asyncio.gather(*(each.evict() for each in list(self._running)))
 
     # Its life cycle.
 

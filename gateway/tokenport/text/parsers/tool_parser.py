@@ -22,6 +22,8 @@ class ToolCallDelta(Struct):
     """The function's name, which is in a call's first part only."""
     arguments: str
     """A JSON object, or a part of one. A format that writes JSON gives the model's own text."""
+    id: str = ""
+    """The call's id, if that was chosen before the reply is written."""
 
 
 class ToolCallParser:

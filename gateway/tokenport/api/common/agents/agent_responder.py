@@ -8,10 +8,11 @@ from msgspec import UNSET, Struct, UnsetType
 
 from tokenport.api.common.agents.agent_fields import AgentRequest
 from tokenport.api.common.agents.turn import PartListener, Turn
+from tokenport.api.common.version_spans import VersionSpan, last_version, spans_if_several
 from tokenport.api.http.context import RequestContext
 from tokenport.api.http.responses import EventStream
+from tokenport.generation.delta import Delta
 from tokenport.generation.generate import collect, generate
-from tokenport.generation.output_processor import Delta
 from tokenport.generation.plan import Plan
 from tokenport.models.target import Target
 from tokenport.routing.lease import Lease
@@ -26,6 +27,7 @@ class ExactFields(Struct, kw_only=True):
     token_ids: list[int] | UnsetType = UNSET
     replica: str | UnsetType = UNSET
     weight_version: str | UnsetType = UNSET
+    weight_versions: list[VersionSpan] | UnsetType = UNSET
 
 
 class AgentResponder(PartListener, ABC, Generic[Reply]):
@@ -80,7 +82,12 @@ class AgentResponder(PartListener, ABC, Generic[Reply]):
 
     def exact_fields(self) -> dict[str, Any]:
         ids = {"prompt_token_ids": self.plan.prompts[0].ids, "token_ids": self.turn.ids}
-        source = {"replica": self.turn.last.replica, "weight_version": self._lease.weight_version}
+        last = self.turn.last
+        source = {
+            "replica": last.replica,
+            "weight_version": last_version(last, self._lease),
+            "weight_versions": spans_if_several(last.versions),
+        }
         return {**(ids if self._returns_ids else {}), **source}
 
     def take_events(self) -> Sequence[object]:

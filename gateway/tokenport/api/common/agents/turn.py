@@ -6,8 +6,8 @@ import msgspec
 
 from tokenport.api.common.agents.message_list import MessageList
 from tokenport.api.common.messages import new_call_id
+from tokenport.generation.delta import Delta
 from tokenport.generation.inputs.carried_ids import CarriedIds
-from tokenport.generation.output_processor import Delta
 from tokenport.models.model import Model
 
 PartKind = Literal["reasoning", "text", "call"]
@@ -68,7 +68,7 @@ class Turn:
             self.write("text", delta.text)
         for call in delta.calls:
             if call.name:
-                self._begin("call", call.name, new_call_id(self._model))
+                self._begin("call", call.name, call.id or new_call_id(self._model))
                 self.write("call", call.arguments)
 
     def write(self, kind: PartKind, piece: str) -> None:
@@ -79,7 +79,7 @@ class Turn:
 
     def finish(self, in_text: bool = False) -> None:
         """Close the last part. With `in_text`, that is a text, if only an empty one."""
-        is_cut = self.last.finish_reason == "length"
+        is_cut = self.last.finish_reason in ("length", "abort")
         if in_text:
             if self.open and self.open.kind != "text":
                 self._close(is_cut, is_last=False)

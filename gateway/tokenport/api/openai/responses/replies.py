@@ -76,7 +76,8 @@ class ResponseUsage(Struct):
 
 
 class IncompleteDetails(Struct):
-    reason: Literal["max_output_tokens"] = "max_output_tokens"
+    reason: Literal["max_output_tokens"] | None = "max_output_tokens"
+    """None for a response that a pause has aborted."""
 
 
 class ResponseFailure(Struct):

@@ -22,7 +22,7 @@ from tokenport.api.openai.responses.request_echo import request_echo
 from tokenport.api.openai.responses.requests import ResponsesRequest
 from tokenport.api.openai.responses.tool_table import CalledTool, ToolTable
 from tokenport.errors import ApiError
-from tokenport.generation.output_processor import Delta
+from tokenport.generation.delta import Delta
 from tokenport.generation.plan import Plan
 from tokenport.models.target import Target
 from tokenport.routing.lease import Lease
@@ -143,6 +143,9 @@ class ResponseBuilder(AgentResponder[ResponseObject]):
         response = replace(self._opening, output=self._output, usage=usage, **self.exact_fields())
         if turn.last.finish_reason == "length":
             response.status, response.incomplete_details = "incomplete", replies.IncompleteDetails()
+        elif turn.last.finish_reason == "abort":
+            response.status = "incomplete"
+            response.incomplete_details = replies.IncompleteDetails(None)
         else:
             response.status, response.completed_at = "completed", int(time.time())
         self._emit(response.status, response=response)

@@ -35,6 +35,7 @@ async def responses(
 ) -> replies.ResponseObject | EventStream:
     """Write the next turn of a conversation that is sent whole."""
     target = await context.resources.acquire_model(request.model)
+    await context.join_session(request)
     translation = await ResponseTranslation.of(context, target.model, request)
     plan = await plan_chat(context, target, translation.result)
     lease = await context.resources.admit(target, plan.jobs_to_admit, request.weight_version)
@@ -47,5 +48,6 @@ async def input_tokens(
 ) -> replies.InputTokenCount:
     """Count the tokens of a request's prompt."""
     model = (await context.resources.acquire_model(request.model, None)).model
+    await context.join_session()
     translation = await ResponseTranslation.of(context, model, request)
     return replies.InputTokenCount(await count_prompt_tokens(context, model, translation.result))

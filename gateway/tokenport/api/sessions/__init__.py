@@ -1,0 +1,1 @@
+"""The routes that make, read and delete recorded sessions."""

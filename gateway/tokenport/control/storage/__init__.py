@@ -1,0 +1,1 @@
+"""Where the state that gateways share, and that outlives them, is kept."""

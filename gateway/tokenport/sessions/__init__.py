@@ -1,0 +1,1 @@
+"""Recorded sessions: the exact tokens of an agent that sends only text."""
