@@ -255,3 +255,30 @@ def test_the_longest_names_fit(release):
 def test_a_mistake_in_the_values_is_named(cluster, values, cause):
     result = cluster.attempt("helm", "template", CHART, "-f-", given=values)
     assert (result.returncode, cause in result.stderr) == (1, True), result.stderr
+
+
+def test_the_notes_warn_of_an_admin_key_with_several_pods_and_no_store(release, tmp_path):
+    def notes(**values):
+        values["adminKey"] = {"value": "sk-admin"}
+        return release.helm("upgrade", "--install", "my", CHART, "-f-", given=values)
+
+    assert "WARNING" in notes()
+    assert "WARNING" not in notes(replicaCount=1)
+    assert "WARNING" not in notes(sharedLimitsUrl={"value": "redis://valkey:6379"})
+    assert "WARNING" not in notes(stateVolume={"persistentVolumeClaim": {"claimName": "state"}})
+    mount = {"name": "state", "mountPath": release.checked_config(tmp_path)["state_dir"]}
+    assert mount in release.container()["volumeMounts"] and release.admits(release.template())
+
+
+def test_only_the_named_peers_reach_the_trainers_port(release):
+    peers = [{"podSelector": {"matchLabels": {"app": "trainer"}}}]
+    install = ["helm", "-n", release.namespace, "install", "my", CHART, "-f-"]
+    refused = release.cluster.attempt(*install, given={"trainerPort": {"enabled": True}})
+    assert "trainerPort.from" in refused.stderr
+    release.cluster.run(*install, given={"trainerPort": {"enabled": True, "from": peers}})
+    assert release.container()["args"][-2:] == ["--trainer-port", "8001"]
+    assert [each["name"] for each in release.get("service", "my-tokenport")["spec"]["ports"]] == [
+        "http"
+    ]
+    rules = release.get("networkpolicy", "my-tokenport-trainer")["spec"]["ingress"]
+    assert {x["ports"][0]["port"]: x.get("from") for x in rules} == {"http": None, "trainer": peers}

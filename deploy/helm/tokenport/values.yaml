@@ -19,8 +19,14 @@ apiKeys: []
 #    models: [smol]
 #    requests_per_minute: 600
 adminKey: {}
-# The URL of Redis or Valkey. Its other settings go under config.shared_limits.
+# The URL of Redis or Valkey, through which the pods share limits, sessions, weight versions and
+# adapters. Its other settings go under config.shared_limits.
 sharedLimitsUrl: {}
+# A volume for state_dir, such as {persistentVolumeClaim: {claimName: state}}. Weight versions and
+# adapters are then kept there. With several pods, it must be ReadWriteMany and have file locks.
+stateVolume: {}
+# A second port, on which no route needs a key. A NetworkPolicy lets only these peers reach it.
+trainerPort: {enabled: false, port: 8001, from: []}
 
 # Engine workloads by name. Each becomes a replica of its model, which discovery keeps current.
 engines: {}

@@ -44,6 +44,9 @@
 {{- if .Values.sharedLimitsUrl -}}
 {{- $_ := set $config "shared_limits" (set ($config.shared_limits | default dict) "url" "${TOKENPORT_SHARED_LIMITS_URL}") -}}
 {{- end -}}
+{{- if .Values.stateVolume -}}
+{{- $_ := set $config "state_dir" "/state" -}}
+{{- end -}}
 {{- toYaml $config -}}
 {{- end -}}
 

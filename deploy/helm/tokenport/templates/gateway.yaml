@@ -1,5 +1,7 @@
 {{- $name := include "tokenport.name" . }}
 {{- $gateway := list . "gateway" }}
+{{- /* An upgrade with --reuse-values can lack it. */}}
+{{- $trainer := .Values.trainerPort | default dict }}
 {{- $shutdown := .Values.config.shutdown | default dict }}
 apiVersion: apps/v1
 kind: Deployment
@@ -40,8 +42,13 @@ spec:
         - name: gateway
           image: {{ include "tokenport.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
-          args: [serve, --config, /etc/tokenport/config.yaml, --host, 0.0.0.0]
-          ports: [{name: http, containerPort: 8000}]
+          args: [serve, --config, /etc/tokenport/config.yaml, --host, 0.0.0.0
+            {{- if $trainer.enabled }}, --trainer-host, 0.0.0.0, --trainer-port, "8001"{{ end }}]
+          ports:
+            - {name: http, containerPort: 8000}
+            {{- if $trainer.enabled }}
+            - {name: trainer, containerPort: 8001}
+            {{- end }}
           env:
             - {name: HF_HOME, value: /cache}
             {{- range $variable, $secret := include "tokenport.secrets" . | fromYaml }}
@@ -68,9 +75,15 @@ spec:
           securityContext: {{ toJson .Values.securityContext }}
           volumeMounts:
             - {name: config, mountPath: /etc/tokenport, readOnly: true}
+            {{- if .Values.stateVolume }}
+            - {name: state, mountPath: /state}
+            {{- end }}
             {{- include "tokenport.volumeMounts" .Values | nindent 12 }}
       volumes:
         - {name: config, configMap: {name: {{ $name }}}}
+        {{- with .Values.stateVolume }}
+        - {{ merge (dict "name" "state") . | toJson }}
+        {{- end }}
         {{- include "tokenport.volumes" .Values | nindent 8 }}
 ---
 apiVersion: v1
