@@ -11,6 +11,7 @@ from prometheus_client import (
     disable_created_metrics,
 )
 
+_INFO = ("engine", "device", "precision", "weight_version", "checkpoint")
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
 _SECONDS_PER_TOKEN = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 5)
 _REPLICA = ("model", "replica")
@@ -56,6 +57,9 @@ class Metrics:
         self.waiting_by_model: Tally[str] = Tally()
         """The queue lengths. They change six times a sequence, so only a scrape sets the gauge."""
         self.replica_up = self._gauge("replica_up", "1 while the replica takes new requests.")
+        self.replica_info = self._gauge(
+            "replica_info", "1, with what the replica runs, and where.", (*_REPLICA, *_INFO)
+        )
         self.model_up = self._gauge("model_up", "1 while some replica of it is up.", ("model",))
         self.config_applied = self._gauge(
             "config_last_reload_successful", "0 while the last reload stands refused.", ()

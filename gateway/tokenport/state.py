@@ -10,11 +10,13 @@ from pathlib import Path
 from tokenport.access.keys import Keyring
 from tokenport.access.load_shedding import LoadShedder
 from tokenport.access.rate_limiter import RateLimiter
+from tokenport.config.checks import ConfigError, with_admin_key
 from tokenport.config.schema import Config, Limits
 from tokenport.config.yaml_file import ConfigFileError, load_config
 from tokenport.control.storage.stores import Stores
 from tokenport.errors import ApiError
 from tokenport.generation.abort import AbortRegistry, AbortScope
+from tokenport.generation.default_conflicts import default_conflicts
 from tokenport.generation.shared_aborts import SharedAborts
 from tokenport.metrics import Metrics
 from tokenport.models.model_registry import ModelRegistry
@@ -42,6 +44,8 @@ class GatewayState:
         """
         self.trainer_port = trainer_port
         self.config, self._file, self._exposed = config, file, exposed
+        self.admin_key: str | None = None
+        """The admin key of a reloaded config that has none."""
         self.logs_requests = True
         self.shuts_down_gracefully = False
         """Whether the server follows the config's `shutdown`, as only `tokenport serve` does."""
@@ -163,7 +167,7 @@ class GatewayState:
         async with self._config_lock:
             try:
                 await self._apply_file()
-            except (ConfigFileError, LoadError) as error:
+            except (ConfigError, ConfigFileError, LoadError) as error:
                 log.error("the reload is refused, and the old config stays: %s", error)
                 self.metrics.config_applied.set(0)
                 return ApiError(f"The old config stays in force: {error}", code="invalid_config")
@@ -176,7 +180,7 @@ class GatewayState:
         if self._file is None:
             given = "neither --config nor create_app was given a path"
             raise ConfigFileError(f"there is no file to read, since {given}")
-        config = await asyncio.to_thread(load_config, self._file)
+        config = with_admin_key(await asyncio.to_thread(load_config, self._file), self.admin_key)
         shared = self.limiter.prepare(config.shared_limits)
         stores = self._stores_for(config)
         await self.models.reload(config)
@@ -187,6 +191,8 @@ class GatewayState:
         await self._use(stores)
 
     def _warn_of_config(self) -> None:
+        for conflict in default_conflicts(self.config):
+            log.warning("a request fails unless it overrides %s", conflict)
         if self._exposed and not self.config.api_keys:
             log.warning("listening beyond loopback with no api_keys: whoever reaches it can use it")
         if self.config.shutdown.model_fields_set and not self.shuts_down_gracefully:

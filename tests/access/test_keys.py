@@ -36,7 +36,9 @@ def test_every_route_but_the_probes_needs_its_own_kind_of_key(gateway, route):
     assert set(map(status, WRONG)) == {401}
     needs_admin = route.path_format.startswith("/admin") or route.path_format in CONTROL
     assert (status("bearer  sk-all") == 401) == needs_admin
-    assert (status(f"bearer  {ADMIN_KEY}") != 401) == (needs_admin or "abort" in route.path)
+    assert (status(f"bearer  {ADMIN_KEY}") != 401) == (
+        needs_admin or route.path.startswith(("/abort", "/v1/models"))
+    )
     gateway.http.post("/resume", headers={"authorization": f"Bearer {ADMIN_KEY}"})
 
 

@@ -1,7 +1,5 @@
 import json
-import shutil
 import subprocess
-from pathlib import Path
 from typing import Literal
 
 from langchain_core.messages import HumanMessage, ToolMessage
@@ -9,9 +7,6 @@ from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 
 from tests.support.chat import CITY, TOOLS
-from tests.support.parts import cached, fetch
-
-NODE = Path(__file__).with_name("node")
 
 
 class Weather(BaseModel):
@@ -20,18 +15,12 @@ class Weather(BaseModel):
     city: Literal["Paris", "Rome"]
 
 
-def test_the_node_sdk_completes_streams_and_calls_a_tool(llamacpp_gateway, tmp_path):
-    def install(folder):
-        shutil.copy(NODE / "package.json", folder)
-        fetch("the Node SDK", "npm", "install", cwd=folder)
-
-    shutil.copytree(NODE, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "node_modules").symlink_to(cached("node-openai-6", install) / "node_modules")
+def test_the_node_sdk_completes_streams_and_calls_a_tool(llamacpp_gateway, node_folder):
     command = ["node", "client.js", f"{llamacpp_gateway.url}/v1", json.dumps(TOOLS)]
-    got = json.loads(subprocess.check_output(command, cwd=tmp_path))
+    got = json.loads(subprocess.check_output(command, cwd=node_folder))
     assert "Paris" in got["whole"] == got["streamed"] == got["deltas"] == got["response"]
     assert json.loads(got["call"]["arguments"])["city"] in CITY["enum"]
-    assert got["after"]
+    assert got["after"] and got["keptIds"]
 
 
 def test_langchain_completes_streams_and_calls_a_tool(llamacpp_gateway):

@@ -124,7 +124,8 @@ def joined(chunks, index=0):
             if choice["index"] == index:
                 _add(total, choice)
     if "delta" in total:
-        total["message"] = {**total.pop("delta"), "refusal": None}
+        message = total["message"] = {**total.pop("delta"), "refusal": None}
+        assert message.pop("all_token_ids", message.get("token_ids")) == message.get("token_ids")
     return total
 
 

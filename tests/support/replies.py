@@ -11,6 +11,7 @@ from tokenport.formats.tool_formats import TOOL_FORMATS
 from tokenport.text.chat.renderer import ChatRenderer
 from tokenport.text.grammar.chat_reply import chat_reply
 from tokenport.text.grammar.lark import LarkWriter
+from tokenport.text.grammar.schema_rewriter import SchemaRewriter
 from tokenport.text.parsers.detect import reasoning_format, tool_format
 from tokenport.text.parsers.reply_parser import ReplyParser
 from tokenport.text.tokenizer.vocabulary import Vocabulary
@@ -101,13 +102,18 @@ class Parsed:
         return self.reasoning, self.content, self.calls
 
 
+def enforced_functions(reply):
+    is_json = not reply.tools or reply.tools.syntax == "json"
+    return {name: SchemaRewriter(each, is_json).result for name, each in reply.functions.items()}
+
+
 class Constraint:
     """The grammar of a reply with calls of its functions, as llguidance reads it."""
 
     def __init__(self, reply, vocabulary=BYTES, answer=None, or_text=False, inputs=None):
         writer, self.vocabulary = LarkWriter(vocabulary), vocabulary
-        answer = answer and writer.schema(answer)
-        start = chat_reply(writer, reply, reply.functions, answer, or_text, inputs or {})
+        answer = answer and writer.schema(SchemaRewriter(answer).result)
+        start = chat_reply(writer, reply, enforced_functions(reply), answer, or_text, inputs or {})
         self.grammar = writer.finish(start, "tools")
         problem = LLMatcher.validate_grammar(self.grammar.lark)
         assert not problem, problem

@@ -25,6 +25,16 @@ ARGUMENT_VALUES = [1, 8, 2.5, None, True, "", "b", "ab", "aaa", "a", "007", "Ã©ð
 ARGUMENT_VALUES += ["2024-13-09", [], [1], ["a"], [1, "a"], ["a", "b", "c"], {}, {"a": 1}, {"b": 1}]
 ARGUMENT_VALUES += [{"a": "x"}, {"a": 1, "more": [{"a": 2, "more": []}]}, {"a": 1, "more": [{}]}]
 
+FORMAT_EXAMPLES = {
+    **{"date": "2024-02-29", "time": "23:59:01.5+02:00", "date-time": "1999-12-31T00:00:00Z"},
+    **{"duration": "P1DT12H", "hostname": "a-1.example.org", "email": "a.b+c@mail.example.com"},
+    **{"uri": "postgres://me:pw@db:5432/a?b=%20#c", "uuid": "00000000-0000-0000-0000-000000000000"},
+    **{f"uuid{n}": f"9f1c2d3e-aaaa-{n}bbb-8ccc-0123456789ab" for n in range(1, 9)},
+    **{"ipv4": "10.0.0.255", "ipv6": "2001:db8::1", "ipvanyaddress": "::1"},
+    **{"ipv4interface": "10.0.0.7/24", "ipv6interface": "::1/128", "ipvanyinterface": "1.2.3.4/8"},
+    **{"ipv4network": "172.16.0.0/12", "base64": "aGk/Pw==", "base64url": "aGk_Pw=="},
+}
+
 
 def holding(schema):
     """The schema of a function whose one argument, `x`, has this schema."""

@@ -105,16 +105,13 @@ def test_a_value_that_is_not_written_as_json_is_allowed_just_if_its_schema_does(
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"type": "strng"}, "strng"),
-        ({"type": "string", "format": "colour"}, "colour"),
         ({"$ref": "#/$defs/none"}, "points to nothing"),
-        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "use anyOf"),
         ({"enum": ["</parameter>"]}, "holds the marker"),
     ],
 )
 def test_a_schema_that_a_format_cannot_enforce_is_refused_with_the_cause(schema, cause):
-    with pytest.raises(ApiError, match=f"'f' cannot be enforced.*{cause}"):
+    with pytest.raises(ApiError, match=f"'f' cannot be enforced at properties.x.*{cause}"):
         Constraint(constrained(named("qwen3_coder"), {"f": holding(schema)}))
 
 

@@ -8,6 +8,7 @@ import typer
 from tokenport.cli.error_exit import fail
 from tokenport.config.schema import ModelConfig
 from tokenport.config.yaml_file import ConfigFileError, load_config
+from tokenport.generation.default_conflicts import default_conflicts
 
 
 def check(file: Annotated[Path, typer.Argument(help="A config file, in YAML.")]) -> None:
@@ -16,6 +17,8 @@ def check(file: Annotated[Path, typer.Argument(help="A config file, in YAML.")])
         config = load_config(file)
     except ConfigFileError as error:
         fail(error)
+    for conflict in default_conflicts(config):
+        fail(f"{file}: {conflict}")
     typer.echo(f"{file} is valid.")
     for name, model in config.models.items():
         replicas = ", ".join(f"{replica.name} ({replica.engine})" for replica in model.replicas)

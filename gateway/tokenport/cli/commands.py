@@ -1,5 +1,8 @@
 """The Typer app that holds the subcommands."""
 
+from importlib.metadata import version
+from typing import Annotated
+
 import typer
 
 from tokenport.cli.batch import batch
@@ -13,6 +16,24 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"tokenport {version('tokenport')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, help="Print the version, and exit."),
+    ] = False,
+) -> None:
+    pass
+
+
 app.command()(serve)
 app.command()(check)
 app.command()(verify)

@@ -14,7 +14,7 @@ import uvloop
 
 from tokenport.app import build_app
 from tokenport.cli.error_exit import fail
-from tokenport.config.checks import ConfigError, parse_config
+from tokenport.config.checks import ConfigError, parse_config, with_admin_key
 from tokenport.config.schema import Config
 from tokenport.config.yaml_file import ConfigFileError, load_config, parse_option
 from tokenport.server import GatewayServer
@@ -56,6 +56,10 @@ def serve(
     state_dir: Annotated[
         str | None, typer.Option(help="A folder in which weight updates and adapters are stored.")
     ] = None,
+    admin_key: Annotated[
+        str | None,
+        typer.Option(envvar="TOKENPORT_ADMIN_KEY", help="For /admin, unless the config has one."),
+    ] = None,
     host: str = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
     trainer_port: Annotated[
@@ -81,12 +85,13 @@ def serve(
         elif config and not any((*for_a_model, logprobs_mode, state_dir)):
             settings = load_config(config)
         else:
-            fail("give either MODEL or --config FILE; --config goes with hosts and ports only")
+            fail("give either MODEL or --config FILE, in which a model's other flags go")
+        settings = with_admin_key(settings, admin_key)
     except ConfigError as error:
         fail(f"{error.path[-1]}: {error.message}")
     except ConfigFileError as error:
         fail(error)
-    _run(settings, config, host, port, trainer_host or "127.0.0.1", trainer_port)
+    _run(settings, config, admin_key, host, port, trainer_host or "127.0.0.1", trainer_port)
 
 
 def _options(pairs: list[str]) -> dict[str, Any]:
@@ -119,6 +124,7 @@ def _is_exposed(listener: socket.socket) -> bool:
 def _run(
     config: Config,
     file: Path | None,
+    admin_key: str | None,
     host: str,
     port: int,
     trainer_host: str,
@@ -142,9 +148,8 @@ def _run(
             log.warning("whoever reaches the trainer's port can replace the models' weights")
 
     async def run() -> None:
-        server = GatewayServer(
-            build_app(GatewayState(config, file, _is_exposed(listener), trainer_port))
-        )
+        state = GatewayState(config, file, _is_exposed(listener), trainer_port)
+        state.admin_key, server = admin_key, GatewayServer(build_app(state))
         await server.serve_on(listener, _url(host, port), *filter(None, [trainer]))
 
     try:

@@ -8,6 +8,7 @@ from pydantic import (
 )
 
 from tokenport.config.schema import Config, ReplicaConfig
+from tokenport.config.value_types import check_key
 from tokenport.params.validation import Path, Problem, first_problem, suggestion
 from tokenport_adapters.capabilities import CAPABILITIES, NEVER_APPROXIMATE
 from tokenport_adapters.registry import engine_names, find_adapter
@@ -44,6 +45,18 @@ def parse_config(data: Any) -> Config:
                 raise ConfigError((*path, "loras", unknown[0]), message)
             _check_replica(replica, path)
     _check_aliases(config)
+    _check_keys(config)
+    return config
+
+
+def with_admin_key(config: Config, key: str | None) -> Config:
+    """Return the config with this admin key, unless it has its own. May raise `ConfigError`."""
+    if not key or config.admin_key:
+        return config
+    try:
+        config = config.model_copy(update={"admin_key": check_key(key)})
+    except ValueError as error:
+        raise ConfigError(("--admin-key",), f"{error}.") from None
     _check_keys(config)
     return config
 

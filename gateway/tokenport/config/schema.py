@@ -130,6 +130,16 @@ class ModelDefaults(SamplingFields):
     stream_tool_calls: bool = False
     return_sampling_mask: bool | None = None
     return_routed_experts: bool = False
+    return_token_ids: bool = False
+    logprobs: bool | NonNegativeInt = False
+    """True, or a number of alternatives."""
+    chat_template_kwargs: dict[str, Any] = Field(default={})
+    """A request's own go on top of these."""
+
+    @property
+    def alternatives(self) -> int | None:
+        """The number of alternatives for each token, or None for no logprobs."""
+        return (0 if self.logprobs else None) if isinstance(self.logprobs, bool) else self.logprobs
 
 
 class ModelConfig(Fields):

@@ -27,7 +27,7 @@ def _check_import_path(path: str) -> str:
     return path
 
 
-def _check_key(key: str) -> str:
+def check_key(key: str) -> str:
     if not (key.isascii() and key.isprintable()) or key != key.strip():
         raise ValueError(
             "goes in a header, and so must be printable ASCII, with no line break, "
@@ -64,7 +64,7 @@ def _check_store(url: str) -> str:
 Label = Annotated[Text, AfterValidator(_check_label)]
 LoraName = Annotated[str, AfterValidator(check_lora_name)]
 ImportPath = Annotated[str, AfterValidator(_check_import_path)]
-Secret = Annotated[Text, AfterValidator(_check_key)]
+Secret = Annotated[Text, AfterValidator(check_key)]
 Origin = Annotated[str, AfterValidator(_check_origin)]
 Host = Annotated[str, AfterValidator(_check_host)]
 StoreUrl = Annotated[str, AfterValidator(_check_store)]

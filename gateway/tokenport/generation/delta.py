@@ -24,7 +24,7 @@ class Delta(Struct):
     first: bool = False
     prompt_scores: list[Logprob] = []
     """The logprobs of each prompt token but the first, which are all in the first delta."""
-    finish_reason: FinishReason | Literal["tool_calls", "abort"] | None = None
+    finish_reason: FinishReason | Literal["tool_calls", "abort", "content_filter"] | None = None
     stop_reason: str | int | None = None
     replica: str = ""
     """The replica on which the sequence ended, in the last delta."""
@@ -32,6 +32,8 @@ class Delta(Struct):
     """The prompt tokens that hit the prefix cache, in the last delta, if the engine says."""
     score: float | None = None
     """The score of a beam search's result."""
+    schema_error: str = ""
+    """In the last delta, how the output breaks its schema."""
     masks: list[bytes] = []
     versions: tuple[tuple[str, int], ...] = ()
     """In the last delta, each weight version that made tokens, with where those end."""
@@ -57,5 +59,6 @@ class Delta(Struct):
         self.offsets += later.offsets
         self.masks += later.masks
         self.versions, self.experts = later.versions, later.experts
+        self.schema_error = later.schema_error
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
         self.replica, self.cached_tokens = later.replica, later.cached_tokens

@@ -9,6 +9,7 @@ from tokenport.generation.delta import Delta
 from tokenport.generation.merge import Batches, merge
 from tokenport.generation.output_processor import OutputProcessor, make_end_check
 from tokenport.generation.plan import Plan
+from tokenport.generation.schema_check import SchemaCheck
 from tokenport.generation.training_extras import TrainingExtras
 from tokenport.models.model import Model
 from tokenport.routing.failover import ABORTED, RESTART, SequenceRun
@@ -57,14 +58,18 @@ async def _run_sequence(model: Model, plan: Plan, index: int, lease: Lease) -> B
     source = plan.aborts[index].guard(run.steps()) if plan.aborts else run.steps()
     processor = OutputProcessor(plan, index, model.tokenizer)
     extras = TrainingExtras.of(plan.jobs[index], model.limits)
+    check = SchemaCheck(plan) if plan.checker else None
     async with aclosing(source) as steps:
         async for step in steps:
             if step is RESTART:
+                check = SchemaCheck(plan) if plan.checker else None
                 processor = OutputProcessor(plan, index, model.tokenizer)
                 extras = TrainingExtras.of(plan.jobs[index], model.limits)
             elif delta := processor.process(step):
                 if extras:
                     extras.add(step, delta)
+                if check:
+                    check.add(delta)
                 if step is ABORTED:
                     delta.finish_reason, delta.stop_reason = "abort", None
                     break
@@ -79,6 +84,8 @@ async def _run_sequence(model: Model, plan: Plan, index: int, lease: Lease) -> B
     delta.cached_tokens, delta.versions = run.cached_tokens, run.versions
     delta.experts = extras.experts() if extras else None
     delta.replica = run.replica_name if step is ABORTED else run.finish()
+    if check:
+        await check.finish(delta)
     yield [delta]
 
 

@@ -25,6 +25,7 @@ class OutputProcessor:
         self._piece = vocabulary.piece
         self._hidden = _hidden_ids(plan, vocabulary)
         self._parser = ReplyParser(plan.output.reply) if plan.output.reply else None
+        self._stops_answer_only = plan.output.stops_answer_only(fields)
         # An encoder-decoder model's text begins anew, with the space that precedes any text.
         self._drops_space = bool(self._job.encoder) and tokenizer.adds_space
         self._shows_end = fields.include_stop_str_in_output
@@ -67,8 +68,10 @@ class OutputProcessor:
         rest = ""
         if self._stop_strings.matched is None and (self._count or self._echo):
             self._apply_stop_strings(self._detokenizer.flush(), delta)
-            rest = self._stop_strings.flush()
+            rest = "" if self._stops_answer_only else self._stop_strings.flush()
         self._parse(rest, delta, last=True)
+        if self._stops_answer_only:
+            delta.text += self._stop_strings.flush()
         if delta.finish_reason == "stop" and self._parser and self._parser.ends_in_calls:
             delta.finish_reason = "tool_calls"
 
@@ -98,11 +101,15 @@ class OutputProcessor:
         self._apply_stop_strings(text, delta)
 
     def _apply_stop_strings(self, text: str, delta: Delta) -> None:
-        self._parse(
-            self._stop_strings.feed(text, self._count > self._job.sampling.min_tokens), delta
-        )
+        self._parse(text if self._stops_answer_only else self._up_to_a_stop(text, delta), delta)
+
+    def _up_to_a_stop(self, text: str, delta: Delta) -> str:
+        if self._stop_strings.matched is not None:
+            return ""
+        text = self._stop_strings.feed(text, self._count > self._job.sampling.min_tokens)
         if self._stop_strings.matched is not None:
             delta.finish_reason, delta.stop_reason = "stop", self._stop_strings.matched
+        return text
 
     def _parse(self, text: str, delta: Delta, last: bool = False) -> None:
         if parser := self._parser:
@@ -115,7 +122,7 @@ class OutputProcessor:
             delta.reasoning_count += parser.reasoning_tokens - counted
             if parser.exhausted:
                 delta.finish_reason = "stop"
-        delta.text += text
+        delta.text += self._up_to_a_stop(text, delta) if self._stops_answer_only else text
 
 
 def make_end_check(

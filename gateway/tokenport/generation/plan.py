@@ -12,6 +12,8 @@ from tokenport.generation.inputs.prompts import Prompt
 from tokenport.generation.merge import Batches
 from tokenport.params.sampling_fields import GenerationFields
 from tokenport.routing.lease import Lease
+from tokenport.text.grammar.checker import GrammarChecker
+from tokenport.text.grammar.output_schemas import OutputSchema
 from tokenport.text.parsers.reply_parser import ReplyFormat
 from tokenport_adapters.protocol import Grammar, Job, Scoring
 
@@ -30,6 +32,8 @@ class OutputOptions(Struct, frozen=True):
     stream: bool = False
     abortable: bool = False
     grammar: Grammar | None = None
+    schemas: Sequence[OutputSchema] = ()
+    """The JSON schemas that the grammar was made from."""
     lora: str = ""
     is_recorded: bool = False
     """Whether ids and logprobs are needed, even if the reply has none."""
@@ -40,6 +44,11 @@ class OutputOptions(Struct, frozen=True):
     experts_from: int | None = None
     reply: ReplyFormat | None = None
     """The parts that a chat reply may have, if it can hold reasoning or tool calls."""
+
+    def stops_answer_only(self, fields: GenerationFields) -> bool:
+        """Return whether stop strings are looked for in the parsed answer, not in all the text."""
+        may_think = self.reply and self.reply.reasoning
+        return bool(may_think and fields.stop and not fields.stop_in_reasoning)
 
     @property
     def scoring(self) -> Scoring | None:
@@ -72,6 +81,8 @@ class Plan(Struct, frozen=True):
     beam_jobs: list[Job] | None = None
     """A job for each beam of a beam search, with all that it is sure to ask of an engine."""
     recorder: Recorder | None = None
+    checker: GrammarChecker | None = None
+    """What checks the finished outputs, if their schemas ask for more than the grammar holds."""
 
     @property
     def jobs_to_admit(self) -> list[Job]:

@@ -101,6 +101,7 @@ def _job_template(model: Model, resolved: ResolvedFields, output: OutputOptions)
     model.check_ids(output.chosen_ids, "logprob_token_ids")
     for row in output.prompt_chosen_ids:
         model.check_ids(row, "prompt_logprob_token_ids")
+    hints = [] if output.stops_answer_only(fields) else fields.stops
     mode: LogprobsMode = "raw"
     if logprobs is not None:
         mode = _simplest_mode(fields.logprobs_mode, sampling, output.grammar)
@@ -125,7 +126,7 @@ def _job_template(model: Model, resolved: ResolvedFields, output: OutputOptions)
         priority=fields.priority,
         # A stream that is left unread must not pass for a silent one.
         max_delay=min(model.limits.max_stream_delay, model.limits.next_token_timeout / 4),
-        stop_hints=tuple(stop for stop in fields.stops if len(stop) <= _MAX_STOP_HINT),
+        stop_hints=tuple(stop for stop in hints if len(stop) <= _MAX_STOP_HINT),
         # A server that gives only text has already left the control tokens out of it.
         needs_ids=output.ids
         or output.is_recorded
@@ -174,6 +175,8 @@ def _check_output_options(
         )
     if job.scoring:
         refuse(("num_beams", "penalty_alpha", "guidance_scale"), "the prompt's own logprobs")
+    if output.stops_answer_only(fields):
+        refuse(["num_beams"], "stop strings under stop_in_reasoning: false")
     if job.chosen_ids:
         refuse(("num_beams", "penalty_alpha"), "logprob_token_ids")
     if job.with_masks:

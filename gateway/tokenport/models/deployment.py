@@ -20,7 +20,7 @@ from tokenport.models.text_loader import TextLoader
 from tokenport.routing.pool import Pool
 from tokenport.routing.quarantine import Quarantine
 from tokenport.routing.replicas.group import ReplicaGroup, replica_spec
-from tokenport.routing.replicas.replica import Replica
+from tokenport.routing.replicas.replica import INITIAL_VERSION, Replica
 from tokenport.text.load import ModelText
 from tokenport.text.tokenizer.codec import TextCodec
 from tokenport_adapters.errors import LoadError
@@ -83,6 +83,13 @@ class Deployment:
     def has_been_up(self) -> bool:
         """Whether the model is loaded and some engine has told its context and vocabulary size."""
         return self.model is not None and bool(self._engine_infos())
+
+    def checkpoint_of(self, replica: Replica) -> str | None:
+        """Return the source of a replica's weights, unless only its server knows that."""
+        if (update := self.desired.checkpoint) and update.version == replica.weight_version:
+            return update.sources.for_labels(replica.labels)
+        is_first = replica.engine.local and replica.weight_version == INITIAL_VERSION
+        return replica.config.source or self.config.source if is_first else None
 
     async def load(self) -> None:
         """Load the tokenizer, start the new replicas, and leave those that already serve alone."""

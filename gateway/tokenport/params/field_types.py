@@ -60,6 +60,9 @@ ShortInAll = AfterValidator(_check_total_length)
 Phrase = Annotated[str, StringConstraints(min_length=1, max_length=4096)]
 Ignored = Annotated[Any, Field(description="Accepted, and without effect on the answer.")]
 Unavailable = Annotated[Any, Field(description="Refused, unless its value asks for nothing.")]
+Unhonoured = Annotated[
+    Any, Field(description="Accepted, not honoured, and named in x-tokenport-approximated.")
+]
 Off = Annotated[Unavailable, AfterValidator(_check_off)]
 """Another server's switch, which is accepted while it is false or empty."""
 

@@ -60,6 +60,8 @@ class SamplingFields(TransformersFields):
     seed: int | None = Field(None, ge=-(2**63), le=2**64 - 1)
     stop: StopStrings | None = None
     """A stop string, or a list of them. The output ends at the first that appears."""
+    stop_in_reasoning: bool = True
+    """Whether stop strings end the reasoning too, and not only the answer."""
     stop_token_ids: FewTokenIds = empty(list)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
@@ -113,7 +115,7 @@ class SamplingFields(TransformersFields):
             taken -= {"temperature", "do_sample"}
         if not taken:
             return self
-        own = taken & vars(self).keys()
+        own = taken & SamplingFields.model_fields.keys()
         return self.model_copy(update={name: getattr(defaults, name) for name in own})
 
 

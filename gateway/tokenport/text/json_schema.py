@@ -23,6 +23,10 @@ _OTHER_NAMES |= {"bool": "boolean", "dict": "object", "list": "array", "tuple": 
 _IMPLIED_TYPES = {"properties": "object", "items": "array", "prefixItems": "array"}
 # Keywords whose values are no schemas that stay in a part's copy.
 _DATA = {"const", "enum", "default", "examples", "properties", "$defs", "definitions"}
+HOLD_SCHEMAS = frozenset(
+    {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
+)
+NAME_SCHEMAS = frozenset({"properties", "patternProperties", "$defs", "definitions"})
 _MAX_STEPS = 2000
 
 
@@ -46,6 +50,26 @@ def resolve(root: Schema, reference: Any) -> Any:
         except (LookupError, TypeError, ValueError):
             raise UnreadableSchema(f"the $ref '{reference[:80]}' points to nothing") from None
     return node
+
+
+def parts_of(schema: Schema) -> Iterator[tuple[str, Schema]]:
+    """Yield the schemas right below one that an output must fit, each with its place."""
+    for key in (key for key in schema if key in HOLD_SCHEMAS or key in NAME_SCHEMAS):
+        inner: Any = schema[key]
+        if isinstance(inner, list):
+            named = {f"{key}[{at}]": each for at, each in enumerate(inner)}
+        elif key in NAME_SCHEMAS and isinstance(inner, dict):
+            named = {f"{key}.{name}": each for name, each in inner.items()}
+        else:
+            named = {key: inner}
+        yield from ((place, each) for place, each in named.items() if isinstance(each, dict))
+
+
+def subschemas(schema: Schema) -> Iterator[Schema]:
+    """Yield a schema, and all that `parts_of` finds in it at any depth."""
+    yield schema
+    for _, part in parts_of(schema):
+        yield from subschemas(part)
 
 
 def standalone(root: Schema, schema: Schema) -> Schema:
@@ -75,6 +99,7 @@ def alternatives(root: Schema, schema: Any, exact: bool = False) -> list[Schema]
     """Return schemas of one `type` each, and without references or unions, that add up to this.
 
     Where two parts of it set one keyword, either is taken, unless `exact` makes that an error.
+    Several patterns are all kept, as `allPatterns`.
     """
     found: list[Schema] = []
     waiting: list[tuple[Schema, list[Any]]] = [({}, [schema])]
@@ -97,15 +122,13 @@ def _expand(
     root: Schema, merged: Schema, part: Schema, rest: list[Any], exact: bool
 ) -> Iterator[tuple[Schema, list[Any]]]:
     """Take one step: yield the keywords so far, with the schemas that must still be added."""
-    own = {key: value for key, value in part.items() if key not in ANNOTATIONS}
+    own = {key: part[key] for key in part if key not in ANNOTATIONS and key != "allPatterns"}
     if "$ref" in own:
         yield merged, [resolve(root, own.pop("$ref")), own, *rest]
     elif isinstance(own.get("allOf"), list):
         yield merged, [*own.pop("allOf"), own, *rest]
     elif union := next((key for key in ("anyOf", "oneOf") if isinstance(own.get(key), list)), ""):
         branches = own.pop(union)
-        if exact and union == "oneOf" and not _are_disjoint(root, branches):
-            raise UnreadableSchema("the branches of a oneOf could overlap; use anyOf")
         yield from ((merged, [branch, own, *rest]) for branch in branches)
     else:
         yield _merge(merged, own, exact), rest
@@ -120,6 +143,8 @@ def _merge(first: Schema, second: Schema, exact: bool) -> Schema:
             merged[key] = one | other | shared
         elif key == "required" and isinstance(one, list) and isinstance(other, list):
             merged[key] = one + other
+        elif key == "pattern" and isinstance(one, str) and isinstance(other, str):
+            merged |= {key: one, "allPatterns": [*first.get("allPatterns", [one]), other]}
         elif exact and one != other:
             raise UnreadableSchema(f"two parts of it set {key}")
     return merged
@@ -143,27 +168,3 @@ def _by_type(schema: Schema) -> Iterator[Schema]:
 
 def _is_of_type(value: Any, kind: str) -> bool:
     return type_of(value) == kind or (kind == "number" and type_of(value) == "integer")
-
-
-def _are_disjoint(root: Schema, branches: list[Any]) -> bool:
-    """Return whether types, values or a tag keep the branches apart, as in a tagged union."""
-    seen: set[tuple[str, ...]] = set()
-    for branch in branches:
-        own = {mark for each in alternatives(root, branch) for mark in _marks(root, each)}
-        kinds = {mark[:1] for mark in own}
-        if own & seen or kinds & seen or own & {mark[:1] for mark in seen}:
-            return False
-        seen |= own
-    return True
-
-
-def _marks(root: Schema, schema: Schema) -> list[tuple[str, ...]]:
-    kind = schema["type"].replace("integer", "number")
-    if isinstance(values := schema.get("enum"), list):
-        return [(kind, repr(value)) for value in values]
-    properties = schema.get("properties")
-    for key, inner in properties.items() if isinstance(properties, dict) else ():
-        tags = alternatives(root, inner)
-        if tags and all("enum" in tag for tag in tags) and key in schema.get("required", ()):
-            return [(kind, key, repr(value)) for tag in tags for value in tag["enum"]]
-    return [(kind,)]

@@ -8,13 +8,15 @@ import jsonschema
 
 from tests.support.chat import TOOLS
 from tests.support.engines.servers import vllm_python
-from tests.support.replies import NOT_JSON, Parsed, call_of, named
-from tests.support.schemas import ARGUMENT_SCHEMAS, ARGUMENT_VALUES, holding
+from tests.support.replies import NOT_JSON, Parsed, call_of, enforced_functions, named
+from tests.support.schemas import ARGUMENT_SCHEMAS, ARGUMENT_VALUES, FORMAT_EXAMPLES, holding
 from tokenport.formats.call_writer import write_calls
 from tokenport.formats.reasoning_formats import REASONING_FORMATS
 from tokenport.formats.tool_formats import TOOL_FORMATS
 from tokenport.text.grammar.chat_reply import chat_reply
 from tokenport.text.grammar.lark import LarkWriter
+from tokenport.text.grammar.schema_rewriter import SchemaRewriter
+from tokenport.text.grammar.string_formats import FORMATS
 from tokenport.text.parsers.reply_parser import ReplyFormat
 from tokenport.text.tokenizer.vocabulary import Vocabulary
 from tokenport_adapters.protocol import Job
@@ -53,6 +55,10 @@ SCHEMAS = [
     {"properties": {"a": NUMBER}},
     {"oneOf": [NUMBER, TEXT]},
     {"items": NUMBER},
+    *(
+        {"type": "object", "patternProperties": {"^a$": NUMBER}, **more}
+        for more in ({}, {"additionalProperties": False}, {"properties": {"b": NUMBER}})
+    ),
     {"anyOf": [NUMBER, TEXT], "minimum": 4},
     {"allOf": [NUMBER, {"minimum": 4}]},
     {"$ref": "#/$defs/n", "minimum": 4, "$defs": {"n": NUMBER}},
@@ -70,7 +76,9 @@ def accepted(cases):
 
 def grammar_of(reply, or_text=False):
     writer = LarkWriter(NO_CONTROLS)
-    return writer.finish(chat_reply(writer, reply, reply.functions, or_text=or_text), "tools")
+    return writer.finish(
+        chat_reply(writer, reply, enforced_functions(reply), or_text=or_text), "tools"
+    )
 
 
 def test_each_format_of_tool_call_is_enforced_after_thinking_and_beside_free_text():
@@ -123,3 +131,28 @@ def test_a_schema_is_sent_to_vllm_only_if_all_that_it_then_allows_is_valid():
         if allowed and not validator.is_valid(value)
     ]
     assert (wrong, len(sent) >= 12) == ([], True)
+
+
+def test_the_rewrites_of_libraries_schemas_are_enforced_there_too():
+    def keys(names):
+        return {"type": "object", "propertyNames": names, "additionalProperties": NUMBER}
+
+    def tagged(tag):
+        return {"type": "object", "properties": {"is": {"const": tag, "default": tag}}}
+
+    cases = [
+        (keys(TEXT), {"a": 1}, {"a": "x"}),
+        (keys({**TEXT, "enum": ["a", "b"]}), {"b": 1}, {"c": 1}),
+        (keys({**TEXT, "pattern": "^a+$"}), {"aa": 1}, {"b": 1}),
+        ({"oneOf": [tagged("cat"), tagged("dog")]}, {"is": "dog"}, {}),
+        ({**TEXT, "format": "password"}, "a", 1),
+        *(({**TEXT, "format": name}, good, "?") for name, good in FORMAT_EXAMPLES.items()),
+    ]
+    assert FORMAT_EXAMPLES.keys() == FORMATS.keys()
+    given = []
+    for schema, *values in cases:
+        writer = LarkWriter(NO_CONTROLS)
+        grammar = writer.finish(writer.schema(SchemaRewriter(schema).result), "")
+        assert limit(Job([], 0), grammar) is None, schema
+        given.append((grammar.lark, list(map(json.dumps, values))))
+    assert accepted(given) == [[True, False]] * len(cases)

@@ -12,10 +12,13 @@ const streamed = await completions.stream(capital).finalContent();
 
 const weather = { ...ask("What is the weather in Rome?"), tools, max_tokens: 80 };
 const tool_choice = { type: "function", function: { name: "weather" } };
-const message = await completions.stream({ ...weather, tool_choice }).finalMessage();
+const asked = { ...weather, tool_choice, return_token_ids: true };
+const message = await completions.stream(asked).finalMessage();
 const [call] = message.tool_calls;
 weather.messages.push(message, { role: "tool", tool_call_id: call.id, content: "Sunny" });
-const after = (await completions.create({ ...weather, max_tokens: 4 })).choices[0].message.content;
+const next = await completions.create({ ...weather, max_tokens: 4, return_token_ids: true });
+const after = next.choices[0].message.content;
+const keptIds = String(next.prompt_token_ids).includes(String(message.all_token_ids));
 
 const { messages: input, ...settings } = capital;
 const stream = responses.stream({ ...settings, input });
@@ -23,4 +26,5 @@ let deltas = "";
 stream.on("response.output_text.delta", (event) => (deltas += event.delta));
 const response = (await stream.finalResponse()).output[0].content[0].text;
 
-console.log(JSON.stringify({ whole, streamed, call: call.function, after, deltas, response }));
+const got = { whole, streamed, call: call.function, after, keptIds, deltas, response };
+console.log(JSON.stringify(got));

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenport_adapters.protocol import Grammar, Job
 
-_IGNORED = {"multipleOf", "patternProperties", "propertyNames", "minProperties", "maxProperties"}
+_IGNORED = {"multipleOf", "propertyNames", "minProperties", "maxProperties"}
 _EXCLUSIVE = ("$ref", "const", "enum", "anyOf", "oneOf", "allOf")
 _LIMITING = {
     *_EXCLUSIVE,
@@ -19,7 +19,7 @@ _TYPES: dict[type, tuple[str, ...]] = {
     **{list: ("array",), dict: ("object",), type(None): ("null",)},
 }
 _HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-_NAME_SCHEMAS = ("properties", "$defs", "definitions")
+_NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
 
 def needs_rescoring(job: Job) -> bool:
@@ -52,6 +52,10 @@ def _unenforced_keyword(node: dict[str, Any]) -> str | None:
     """Describe what vLLM would not enforce in one schema node, if anything."""
     if ignored := _IGNORED & node.keys():
         return min(ignored)
+    if patterns := node.get("patternProperties"):
+        is_alone = node.get("additionalProperties") is False and "properties" not in node
+        if len(patterns) > 1 or not is_alone or "\\x" in min(patterns):
+            return "patternProperties beside other keys"
     limits = _LIMITING & node.keys()
     # vLLM's library ignores every keyword beside one of these.
     for name in (*_EXCLUSIVE, "format", "pattern"):

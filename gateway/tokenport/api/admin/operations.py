@@ -17,7 +17,7 @@ async def reload(context: RequestContext) -> ModelList:
     """Read the config file again and apply it. A bad one is refused, and the old one stays."""
     if refusal := await asyncio.shield(context.state.reload()):
         raise refusal
-    return model_list(context.state.models)
+    return model_list(context.state.models, None, is_admin=True)
 
 
 @router.post("/admin/models/{name:path}/replicas/{replica:path}/drain")
@@ -42,4 +42,4 @@ async def _set_draining(
         known = ", ".join(replicas) or "none"
         raise ApiError(f"{message}. It has: {known}.", code="replica_not_found", status=404)
     await deployment.changes.set_draining(replica, draining)
-    return replica_card(replica, deployment)
+    return replica_card(replica, deployment, is_admin=True)

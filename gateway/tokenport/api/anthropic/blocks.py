@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from tokenport.api.common.agents.agent_fields import Unhonoured, by_type
-from tokenport.params.field_types import Ignored, TokenIds, empty
+from tokenport.api.common.agents.agent_fields import by_type
+from tokenport.params.field_types import Ignored, TokenIds, Unhonoured, empty
 from tokenport.params.validation import Fields, refusal
 
 _NO_FILES = "This server stores no files. Send the content itself."

@@ -96,6 +96,8 @@ class MessageBuilder(AgentResponder[MessageReply]):
             return "tool_use"
         if turn.last.finish_reason == "stop":
             return "stop_sequence" if isinstance(turn.last.stop_reason, str) else "end_turn"
+        if turn.last.schema_error:
+            return "refusal"
         if turn.last.finish_reason == "abort":
             return "pause_turn"
         is_full = self.prompt_tokens + turn.count >= self.target.model.context_length

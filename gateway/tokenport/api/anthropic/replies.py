@@ -13,6 +13,7 @@ StopReason = Literal[
     "max_tokens",
     "stop_sequence",
     "pause_turn",
+    "refusal",
     "model_context_window_exceeded",
 ]
 

@@ -11,12 +11,11 @@ from tokenport.api.common.agents.agent_fields import (
     MOST_TOOLS,
     AgentRequest,
     HostedTool,
-    Unhonoured,
     by_type,
 )
 from tokenport.api.common.request_fields import ReasoningEffort
 from tokenport.api.common.tools import ObjectSchema, ToolName
-from tokenport.params.field_types import Count, Ignored, Unavailable, empty
+from tokenport.params.field_types import Count, Ignored, Unavailable, Unhonoured, empty
 from tokenport.params.sampling_fields import StopStrings
 from tokenport.params.validation import Fields, refusal
 

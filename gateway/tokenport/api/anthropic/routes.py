@@ -35,6 +35,7 @@ async def messages(
 ) -> replies.MessageReply | EventStream:
     """Write the next message of a conversation, or go on with its last."""
     target = await context.resources.acquire_model(request.model)
+    request.take_defaults(target.model.defaults)
     await context.join_session(request)
     translation = await MessageTranslation.of(context, target.model, request)
     plan = await plan_chat(context, target, translation.result)

@@ -9,9 +9,10 @@ from msgspec.structs import replace
 
 from tokenport.api.common.constraints import (
     ReplyConstraints,
+    check_grammar,
     convert_gbnf,
-    output_grammar,
     reply_format,
+    with_grammar,
 )
 from tokenport.api.common.image_inputs import read_images
 from tokenport.api.common.messages import Message, conversation, new_call_id
@@ -57,9 +58,7 @@ async def plan_chat(context: RequestContext, target: Target, chat: NeutralChat) 
     blocks = bool(chat.constraints.constrained_by or images)
     work = partial(_plan, target, chat, images, context.resources.session)
     plan = await context.preprocess(model, work, chat.fields.candidates, blocks)
-    if plan.output.grammar:
-        await grammars.check(plan.output.grammar)
-    return plan
+    return await check_grammar(plan, grammars)
 
 
 async def count_prompt_tokens(context: RequestContext, model: Model, chat: NeutralChat) -> int:
@@ -89,9 +88,8 @@ def _plan(
     if (field := constraints.constrained_by) and continued and not is_thinking:
         message = f"{field} holds for a whole message, so it cannot go on with one that has begun."
         raise ApiError(message, chat.places[-1] if chat.places else "continue_final_message")
-    grammar = output_grammar(model, constraints, reply)
-    output = replace(chat.output, reply=reply, grammar=grammar, lora=target.lora_key)
-    output = replace(output, is_recorded=True) if session else output
+    output = replace(chat.output, reply=reply, lora=target.lora_key, is_recorded=bool(session))
+    output = with_grammar(output, model, constraints)
     plan = prepare(model, [prompt], fields, output, model.context_length)
     return session.recorded(target, plan, partial(new_call_id, model)) if session else plan
 

@@ -1,17 +1,22 @@
 """Works out which parts a request's reply may have, and the grammar that constrains it."""
 
+from msgspec.structs import replace
+
 from tokenport.api.common.messages import count_characters
-from tokenport.api.common.structured_outputs import ANY_OBJECT, StructureFields
+from tokenport.api.common.structured_outputs import ANY_OBJECT, StructuredOutputs, StructureFields
 from tokenport.api.common.tools import NamedChoice, ToolFields
 from tokenport.errors import ApiError, over_limit
+from tokenport.generation.plan import OutputOptions, Plan
 from tokenport.models.model import Model
 from tokenport.text.budget import charge_budget
 from tokenport.text.grammar.chat_reply import chat_reply
 from tokenport.text.grammar.checker import GrammarChecker
 from tokenport.text.grammar.lark import LarkWriter
+from tokenport.text.grammar.output_schemas import OutputSchema
+from tokenport.text.grammar.schema_rewriter import SchemaRewriter
+from tokenport.text.json_schema import Schema, UnreadableSchema
 from tokenport.text.parsers.reasoning_parser import Phase, phase_after
 from tokenport.text.parsers.reply_parser import ReplyFormat
-from tokenport_adapters.protocol import Grammar
 
 
 class ReplyConstraints(StructureFields, ToolFields):
@@ -53,36 +58,57 @@ def reply_format(
 
 
 async def convert_gbnf(model: Model, request: StructureFields, checker: GrammarChecker) -> None:
-    """Turn the request's own grammar, if it has one, into the Lark that `output_grammar` needs."""
+    """Turn the request's own grammar, if it has one, into the Lark that `with_grammar` needs."""
     if (outputs := request.structured_outputs) and outputs.grammar is not None:
         _check_size(model, len(outputs.grammar), "structured_outputs")
         outputs.grammar = await checker.to_lark(outputs.grammar, "structured_outputs")
 
 
-def output_grammar(
-    model: Model, request: StructureFields, reply: ReplyFormat | None
-) -> Grammar | None:
-    """Write the request's grammar. No engine may see it before a `GrammarChecker` has."""
+def with_grammar(output: OutputOptions, model: Model, request: StructureFields) -> OutputOptions:
+    """Add the request's grammar, if it has one. No engine may see it before `check_grammar`."""
     if not (field := request.constrained_by):
-        return None
+        return output
     charge_budget()
-    writer, structure = LarkWriter(model.vocabulary), request.structure
-    if structure:
-        _check_size(model, count_characters(structure[1].source), field)
+    writer, schemas, start = LarkWriter(model.vocabulary), list[OutputSchema](), None
     tools = request if isinstance(request, ToolFields) else ToolFields()
-    start = structure[1].write(writer) if structure and not tools.must_call else None
-    if reply:
-        schemas = {
-            each.name: each.schema_ if each.strict or tools.must_call else ANY_OBJECT
-            for each in tools.callable
-        }
+    if (structure := request.structure and request.structure[1]) and not tools.must_call:
+        _check_size(model, count_characters(structure.source), field)
+        if (schema := structure.answer_schema()) is not None:
+            schemas.append(_rewritten(None, schema, field))
+            start = writer.schema(schemas[-1].enforced)
+        elif isinstance(structure, StructuredOutputs):
+            start = structure.write(writer)
+    if reply := output.reply:
+        functions = dict.fromkeys((each.name for each in tools.callable), ANY_OBJECT)
+        is_json = not reply.tools or reply.tools.syntax == "json"
+        for each in tools.callable:
+            if (each.strict or tools.must_call) and each.name not in tools.input_grammars:
+                schemas.append(_rewritten(each.name, each.schema_, "tools", is_json))
+                functions[each.name] = schemas[-1].enforced
         _check_size(model, sum(map(len, tools.input_grammars.values())), field)
         or_text = not (tools.must_call or start)
-        start = chat_reply(writer, reply, schemas, start, or_text, tools.input_grammars)
+        start = chat_reply(writer, reply, functions, start, or_text, tools.input_grammars)
     assert start
     grammar = writer.finish(start, field)
     _check_size(model, len(grammar.lark), field)
-    return grammar
+    return replace(output, grammar=grammar, schemas=schemas)
+
+
+async def check_grammar(plan: Plan, checker: GrammarChecker) -> Plan:
+    """Raise `ApiError` for a bad grammar. Return the plan, able to check what that lets through."""
+    if not (grammar := plan.output.grammar):
+        return plan
+    await checker.check(grammar, plan.output.schemas)
+    return replace(plan, checker=checker) if any(x.original for x in plan.output.schemas) else plan
+
+
+def _rewritten(tool: str | None, schema: Schema, field: str, is_json: bool = True) -> OutputSchema:
+    try:
+        rewriter = SchemaRewriter(schema, is_json)
+    except UnreadableSchema as error:
+        message = f"{OutputSchema(tool, schema, None).subject} cannot be enforced: {error}."
+        raise ApiError(message, field, code="invalid_grammar") from None
+    return OutputSchema(tool, rewriter.result, schema if rewriter.needs_check else None)
 
 
 def _check_size(model: Model, size: int, field: str) -> None:

@@ -10,10 +10,12 @@ from pydantic import Field, model_validator
 from tokenport.api.http.json_reader import parse_object
 from tokenport.errors import ApiError, over_limit, shorten
 from tokenport.models.model import Model
-from tokenport.params.field_types import TokenIds
+from tokenport.params.field_types import Ignored, TokenIds
 from tokenport.params.validation import Fields, refusal
 from tokenport.text.budget import charge_budget
 from tokenport.text.chat.renderer import ChatInput
+
+_MOVED = ("token_ids", "all_token_ids", "reasoning_content", "reasoning")
 
 
 class ImageUrl(Fields):
@@ -28,6 +30,7 @@ class ContentPart(Fields):
     text: str = ""
     refusal: str = ""
     cache_control: Any = None
+    prompt_cache_breakpoint: Ignored = None
 
     @model_validator(mode="before")
     @classmethod
@@ -58,6 +61,7 @@ class ToolCall(Fields):
     id: str | None = None
     type: Literal["function"] = "function"
     index: int | None = None
+    provider_specific_fields: Ignored = None
 
     def for_template(self, short_ids: bool) -> dict[str, Any]:
         """Return the call with its arguments as an object, as templates expect, not as text."""
@@ -85,6 +89,29 @@ class Message(Fields):
     refusal: str | None = None
     annotations: Any = None
     parsed: Any = None
+    all_token_ids: TokenIds | None = None
+    """From a stream's last chunk. It completes `token_ids` that are only that chunk's."""
+    provider_specific_fields: dict[str, Any] | None = None
+    """Where LiteLLM keeps the fields that it does not know, such as `token_ids`."""
+    weight: Literal[0, 1] = 1
+    """0 leaves an assistant's message out of the mask of /v1/logprobs."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_providers_fields(cls, data: Any) -> Any:
+        if isinstance(data, dict) and isinstance(
+            inner := data.get("provider_specific_fields"), dict
+        ):
+            return data | {name: inner.get(name) for name in _MOVED if data.get(name) is None}
+        return data
+
+    @model_validator(mode="after")
+    def _complete_a_streams_ids(self) -> Self:
+        part, whole = self.token_ids, self.all_token_ids
+        if whole and part is not None and part != whole and whole[len(whole) - len(part) :] == part:
+            # Such a client has kept only the last piece of the reasoning too.
+            self.token_ids, self.reasoning, self.reasoning_content = whole, None, None
+        return self
 
     @model_validator(mode="after")
     def _suits_its_role(self) -> Self:
@@ -153,13 +180,15 @@ def conversation(
         message = "This route takes no images."
         raise ApiError(message, next(iter(urls)), code="unsupported_parameter")
     charge_budget()
+    variables = model.defaults.chat_template_kwargs | variables
     size = count_characters([variables, tools]) + sum(each.characters() for each in messages)
     if size > (limit := model.limits.max_text_chars):
         what = f"{param} has {size} characters, with any tools and variables"
         raise over_limit(what, "max_text_chars", limit, param)
     written = [message.for_template(_has_short_ids(model)) for message in messages]
     sampled = {at: each.token_ids for at, each in enumerate(messages) if each.token_ids is not None}
-    return ChatInput(written, tools or None, variables, sampled)
+    unweighted = frozenset(at for at, each in enumerate(messages) if not each.weight)
+    return ChatInput(written, tools or None, variables, sampled, unweighted=unweighted)
 
 
 def count_characters(value: Any) -> int:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Container
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from tokenport.models.deployment import Deployment
 from tokenport.models.model_registry import ModelRegistry
@@ -28,6 +28,8 @@ class ReplicaCard(Struct):
     weight_version: str | None
     loras: list[str]
     capabilities: list[str]
+    checkpoint: str | UnsetType | None = UNSET
+    """Where its weights came from, if that is known. Only the admin is told."""
 
 
 class ModelCard(Struct, kw_only=True):
@@ -57,15 +59,17 @@ class ModelList(Struct, kw_only=True):
     data: list[ModelCard]
 
 
-def model_list(registry: ModelRegistry, allowed: Container[str] | None = None) -> ModelList:
+def model_list(
+    registry: ModelRegistry, allowed: Container[str] | None, is_admin: bool
+) -> ModelList:
     """Describe the allowed models, and then their adapters."""
     listed = [each for name, each in registry.deployments.items() if not allowed or name in allowed]
     targets = [Target(each) for each in listed]
     targets += [Target(each, lora=lora) for each in listed for lora in each.desired.loras.values()]
-    return ModelList(data=list(map(model_card, targets)))
+    return ModelList(data=[model_card(each, is_admin) for each in targets])
 
 
-def model_card(target: Target) -> ModelCard:
+def model_card(target: Target, is_admin: bool) -> ModelCard:
     deployment, pool = target.deployment, target.deployment.pool
     defaults = (deployment.model or deployment.config).defaults
     text = deployment.model.text if deployment.model else None
@@ -83,11 +87,11 @@ def model_card(target: Target) -> ModelCard:
         aliases=deployment.config.aliases,
         tool_parser=text.tool_parser if text else None,
         reasoning_parser=text.reasoning_parser if text else None,
-        replicas=[replica_card(each, deployment) for each in pool.labelled(target.label)],
+        replicas=[replica_card(each, deployment, is_admin) for each in pool.labelled(target.label)],
     )
 
 
-def replica_card(replica: Replica, deployment: Deployment) -> ReplicaCard:
+def replica_card(replica: Replica, deployment: Deployment, is_admin: bool) -> ReplicaCard:
     status, info, loras = replica.status, replica.engine.info, deployment.desired.loras
     return ReplicaCard(
         name=replica.name,
@@ -102,4 +106,5 @@ def replica_card(replica: Replica, deployment: Deployment) -> ReplicaCard:
         weight_version=replica.weight_version,
         loras=[name for name, lora in loras.items() if lora.key in replica.loras.keys],
         capabilities=sorted(replica.engine.capabilities),
+        checkpoint=deployment.checkpoint_of(replica) if is_admin else UNSET,
     )

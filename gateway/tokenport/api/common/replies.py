@@ -12,10 +12,16 @@ class CompletionTokensDetails(Struct):
     reasoning_tokens: int
 
 
+class PromptTokensDetails(Struct):
+    cached_tokens: int
+    """The prompt tokens that were found in a prefix cache, or 0 if the engine does not say."""
+
+
 class Usage(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
+    prompt_tokens_details: PromptTokensDetails | UnsetType = UNSET
     completion_tokens_details: CompletionTokensDetails | UnsetType = UNSET
 
 

@@ -34,10 +34,10 @@ class ResponseFormat(Fields):
     @property
     def source(self) -> Any:
         """The constraint as it was sent."""
-        return self.json_schema.schema_ if self.json_schema else ANY_OBJECT
+        return self.answer_schema()
 
-    def write(self, writer: LarkWriter) -> str:
-        return writer.schema(self.source)
+    def answer_schema(self) -> dict[str, Any]:
+        return self.json_schema.schema_ if self.json_schema else ANY_OBJECT
 
 
 class StructuredOutputs(Fields):
@@ -61,21 +61,23 @@ class StructuredOutputs(Fields):
         return self.json_ or self.regex or self.choice or self.grammar
 
     def write(self, writer: LarkWriter) -> str:
-        """Return an expression for the constraint. A `grammar` must be Lark by now."""
+        """Return an expression for a constraint that is no schema. A `grammar` is Lark by now."""
         if self.regex is not None:
             return writer.regex(self.regex)
         if self.choice is not None:
             return writer.rule(" | ".join(map(writer.text, self.choice)))
-        if self.grammar is not None:
-            return writer.grammar(self.grammar)
+        assert self.grammar is not None
+        return writer.grammar(self.grammar)
+
+    def answer_schema(self) -> dict[str, Any] | None:
         try:
             if isinstance(self.json_, str):
-                return writer.schema(parse_object(self.json_.encode()))
+                return parse_object(self.json_.encode())
         except ApiError as error:
             cause = str(error).replace("The body", "The text").rstrip(".")[:300]
             message = f"structured_outputs cannot be read: {cause}."
             raise ApiError(message, "structured_outputs", code="invalid_grammar") from None
-        return writer.schema(ANY_OBJECT if self.json_ is None else self.json_)
+        return ANY_OBJECT if self.json_object else self.json_
 
 
 class StructureFields(Fields):

@@ -23,6 +23,8 @@ class RequestRecord:
     route: str
     """The route's pattern, and not the path that was sent."""
     trace_id: str | None = None
+    path: str | None = None
+    """The path that was sent, which is logged only with a 404."""
     key: str | None = None
     """The name of the request's API key."""
     model: str | None = None
@@ -46,7 +48,7 @@ class RequestRecord:
 
     def _line(self, seconds: float) -> dict[str, object]:
         line: dict[str, object] = {"time": datetime.now(UTC)}
-        for name in ("request_id", "trace_id", "route", "status", "error", "key", "model"):
+        for name in ("request_id", "trace_id", "route", "path", "status", "error", "key", "model"):
             line[name] = getattr(self, name)
         if lease := self.lease:
             line["replica"] = lease.replica.name if lease.replica else None

@@ -14,7 +14,7 @@ from tokenport.api.http.error_bodies import ErrorBody
 from tokenport.api.http.json_writer import PLACEHOLDER, JsonWriter
 from tokenport.api.http.keep_alive import KeepAlive
 from tokenport.api.http.request_log import CLIENT_LEFT
-from tokenport.errors import ApiError
+from tokenport.errors import ApiError, shorten
 
 RawHeaders = Sequence[tuple[bytes, bytes]]
 
@@ -75,6 +75,8 @@ class ResponseWriter:
     async def write_error(self, error: ApiError) -> None:
         content = self._errors.of(error, self._context.record.request_id)
         self._context.record.error = error.code
+        if error.status == 404:
+            self._context.record.path = shorten(self._context.scope["path"], 200)
         if stream := self._stream:
             # No [DONE] follows, so that no client takes half an answer for a whole one.
             events = stream.error_events(error) if stream.error_events else [content]

@@ -107,7 +107,9 @@ def include_routers(app: FastAPI, routers: Iterable[APIRouter]) -> None:
     methods: dict[str, list[str]] = defaultdict(list)
     for route in routes:
         methods[route.path] += route.methods
-    in_sessions = [each for each in routes if each.path.startswith("/v1/") and each.access == "key"]
+    in_sessions = [
+        each for each in routes if each.path.startswith("/v1/") and each.access != "admin"
+    ]
     for prefix, route in [*product([""], routes), *product(_SESSION_PREFIXES, in_sessions)]:
         handler = route.endpoint.handler
         bound = Endpoint(app, handler, route.path_format, methods[route.path])

@@ -1,9 +1,12 @@
 """POST /v1/chat/completions"""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from fastapi import APIRouter
+from msgspec import UNSET
 
 from tokenport.api.common.chat_plan import NeutralChat, plan_chat
 from tokenport.api.common.examples import QUESTION
@@ -35,6 +38,9 @@ async def chat(
 ) -> replies.ChatCompletion | EventStream:
     """Write the next message of a conversation."""
     target = await context.resources.acquire_model(request.model)
+    request.take_defaults(target.model.defaults)
+    if request.moderation:
+        context.resources.approximated.add("moderation")
     await context.join_session(request)
     plan = await plan_chat(context, target, _neutral(target.model, request))
     lease = await context.resources.admit(target, plan.jobs_to_admit, request.weight_version)
@@ -76,6 +82,10 @@ class ChatResponder(Responder[replies.ChatCompletion]):
     id_prefix = "chatcmpl"
     _prompt_described = False
 
+    @cached_property
+    def _ids(self) -> dict[int, list[int]]:
+        return defaultdict(list)
+
     def choice(self, delta: Delta) -> replies.ChatChoice:
         choice = replies.ChatChoice(**self.shared_fields(delta))
         message = replies.ChatMessage(delta.text)
@@ -87,6 +97,9 @@ class ChatResponder(Responder[replies.ChatCompletion]):
         message.token_ids = choice.token_ids
         if self.request.stream:
             choice.delta = message
+            if self.request.return_token_ids:
+                (so_far := self._ids[delta.index]).extend(delta.ids)
+                message.all_token_ids = so_far if delta.finish_reason else UNSET
         else:
             message.role, message.refusal, choice.message = "assistant", None, message
         if self.plan.output.logprobs is not None:

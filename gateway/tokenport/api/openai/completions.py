@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter
 from msgspec.structs import replace
 
-from tokenport.api.common.constraints import convert_gbnf, output_grammar
+from tokenport.api.common.constraints import check_grammar, convert_gbnf, with_grammar
 from tokenport.api.common.examples import PROMPT
 from tokenport.api.common.logprob_format import json_value_of
 from tokenport.api.common.prompt_inputs import each_prompt
@@ -46,14 +46,14 @@ async def complete(
 ) -> replies.Completion | EventStream:
     """Continue a prompt, or each of a list of prompts."""
     target = await context.resources.acquire_model(request.model)
+    request.take_defaults(target.model.defaults)
     await context.join_session(request)
     await convert_gbnf(target.model, request, context.state.grammars)
     work = partial(_plan, target, request, context.resources.session)
     plan = await context.preprocess(
         target.model, work, request.candidates, bool(request.constrained_by)
     )
-    if plan.output.grammar:
-        await context.state.grammars.check(plan.output.grammar)
+    plan = await check_grammar(plan, context.state.grammars)
     lease = await context.resources.admit(target, plan.jobs_to_admit, request.weight_version)
     return await CompletionResponder(target, request, plan, lease).respond()
 
@@ -67,8 +67,8 @@ def _plan(target: Target, request: CompletionRequest, session: SessionCall | Non
     output = request.output_options(
         model.defaults, request.logprobs, request.echo, offsets=request.logprobs is not None
     )
-    grammar = output_grammar(model, request, None)
-    output = replace(output, grammar=grammar, lora=target.lora_key, is_recorded=bool(session))
+    output = replace(output, lora=target.lora_key, is_recorded=bool(session))
+    output = with_grammar(output, model, request)
     must_fit = request.truncate_prompt_tokens is None
 
     def encoded(param: str, prompt: str | list[int]) -> Prompt:

@@ -10,8 +10,10 @@ from tokenport.api.common.version_spans import VersionSpan
 
 class Choice(Struct, kw_only=True):
     index: int
-    finish_reason: Literal["stop", "length", "tool_calls", "abort"] | None = None
+    finish_reason: Literal["stop", "length", "tool_calls", "abort", "content_filter"] | None = None
     stop_reason: str | int | UnsetType | None = UNSET
+    schema_error: str | UnsetType = UNSET
+    """With the reason `content_filter`, how the output breaks its schema."""
     replica: str | UnsetType = UNSET
     weight_version: str | UnsetType = UNSET
     weight_versions: list[VersionSpan] | UnsetType = UNSET
@@ -89,6 +91,8 @@ class ChatMessage(Struct):
     """The same as `reasoning`."""
     tool_calls: list[ToolCallReply] | UnsetType = UNSET
     token_ids: list[int] | UnsetType = UNSET
+    all_token_ids: list[int] | UnsetType = UNSET
+    """In a choice's last chunk, for clients that keep only the last value of a field."""
 
 
 class ChatChoice(Choice, kw_only=True):

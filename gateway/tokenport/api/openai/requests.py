@@ -22,6 +22,7 @@ from tokenport.params.field_types import (
     Ignored,
     Priority,
     Unavailable,
+    Unhonoured,
 )
 from tokenport.params.sampling_fields import GenerationFields
 from tokenport.params.validation import refusal
@@ -56,6 +57,16 @@ class GenerationRequest(EngineRequest, GenerationFields, StructureFields, Traine
     prompt_cache_key: Ignored = None
     prompt_cache_retention: Ignored = None
     prompt_cache_options: Ignored = None
+
+    def take_defaults(self, defaults: ModelDefaults) -> None:
+        """Fill in the fields that shape the reply, from the model's defaults."""
+        if defaults.return_token_ids and "return_token_ids" not in self.model_fields_set:
+            self.return_token_ids = True
+        if (count := defaults.alternatives) is not None and "logprobs" not in self.model_fields_set:
+            self._ask_for_logprobs(count)
+
+    def _ask_for_logprobs(self, alternatives: int) -> None:
+        raise NotImplementedError
 
     def output_options(
         self,
@@ -96,6 +107,9 @@ class CompletionRequest(GenerationRequest):
     add_special_tokens: bool = True
     suffix: Unavailable = None
 
+    def _ask_for_logprobs(self, alternatives: int) -> None:
+        self.logprobs = alternatives
+
 
 class ChatRequest(GenerationRequest, TemplateFields, ReplyConstraints):
     messages: Messages
@@ -113,6 +127,12 @@ class ChatRequest(GenerationRequest, TemplateFields, ReplyConstraints):
     verbosity: Unavailable = None
     web_search_options: Unavailable = None
     prediction: Ignored = None
+    moderation: Unhonoured = None
+
+    def _ask_for_logprobs(self, alternatives: int) -> None:
+        self.logprobs = True
+        if "top_logprobs" not in self.model_fields_set:
+            self.top_logprobs = alternatives
 
     @model_validator(mode="after")
     def _alternatives_need_logprobs(self) -> Self:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from msgspec import UNSET, UnsetType
 
-from tokenport.api.common.replies import CompletionTokensDetails, Usage
+from tokenport.api.common.replies import CompletionTokensDetails, PromptTokensDetails, Usage
 from tokenport.api.common.trainer_fields import trainer_outputs
 from tokenport.api.common.version_spans import last_version, spans_if_several
 from tokenport.api.http.json_writer import lazy_list
@@ -45,6 +45,7 @@ class Responder(ABC, Generic[Reply]):
         }
         self.model, self._lease = target.model, lease
         self._completion_tokens = self._reasoning_tokens = 0
+        self._cached: dict[int, int] = {}
         self._reports_each_token = (
             request.return_token_ids or plan.output.logprobs is not None or plan.output.masks
         )
@@ -82,7 +83,7 @@ class Responder(ABC, Generic[Reply]):
             fields["token_ids"] = delta.ids
         if delta.finish_reason:
             fields["finish_reason"], fields["stop_reason"] = delta.finish_reason, delta.stop_reason
-            fields["replica"] = delta.replica
+            fields["replica"], fields["schema_error"] = delta.replica, delta.schema_error or UNSET
             fields["weight_version"] = last_version(delta, self._lease)
             fields["weight_versions"] = spans_if_several(delta.versions)
         if self.plan.output.masks or delta.experts:
@@ -127,10 +128,16 @@ class Responder(ABC, Generic[Reply]):
     def _count(self, delta: Delta) -> None:
         self._completion_tokens += delta.count
         self._reasoning_tokens += delta.reasoning_count
+        if delta.cached_tokens is not None:
+            # A prompt's other choices find it cached by its first, which is no saving to report.
+            prompt = delta.index // self.plan.fields.n
+            most = self._cached.get(prompt, len(self.plan.prompts[prompt].ids))
+            self._cached[prompt] = min(most, delta.cached_tokens)
 
     def _usage(self) -> Usage:
         prompt = self._lease.requirements.prompt_tokens
         usage = Usage(prompt, self._completion_tokens, prompt + self._completion_tokens)
+        usage.prompt_tokens_details = PromptTokensDetails(sum(self._cached.values()))
         if (reply := self.plan.output.reply) and reply.reasoning:
             usage.completion_tokens_details = CompletionTokensDetails(self._reasoning_tokens)
         return usage

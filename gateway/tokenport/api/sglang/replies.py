@@ -24,6 +24,7 @@ class Finish(Struct):
     type: Literal["stop", "length", "abort"]
     matched: int | str | UnsetType | None = UNSET
     length: int | UnsetType = UNSET
+    message: str | UnsetType = UNSET
 
 
 class MetaInfo(Struct):
@@ -147,6 +148,8 @@ class ReplyBuilder:
     def _finish(self, delta: Delta) -> Finish:
         if delta.finish_reason == "abort":
             return Finish("abort")
+        if delta.schema_error:
+            return Finish("abort", message=delta.schema_error)
         if delta.finish_reason == "length":
             return Finish("length", length=self._meta.completion_tokens)
         is_end_token = delta.stop_reason is None and self.reply.output_ids

@@ -5,7 +5,7 @@ from contextlib import aclosing
 from fastapi import APIRouter
 from msgspec.structs import replace
 
-from tokenport.api.common.constraints import convert_gbnf, output_grammar
+from tokenport.api.common.constraints import check_grammar, convert_gbnf, with_grammar
 from tokenport.api.common.examples import PROMPT
 from tokenport.api.common.image_inputs import read_images
 from tokenport.api.http.context import RequestContext
@@ -137,21 +137,23 @@ async def _plans(
         await convert_gbnf(model, sampling, state.grammars)
 
     def work() -> list[Plan]:
-        grammars = {key: output_grammar(model, each, None) for key, each in distinct.items()}
+        grammars = {
+            key: with_grammar(OutputOptions(), model, each) for key, each in distinct.items()
+        }
         resolved = {key: resolve_fields(model, each) for key, each in distinct.items()}
         plans = []
         for item, output, own in zip(items, outputs, images, strict=True):
-            output = replace(output, grammar=grammars[id(item.sampling)])
+            shared = grammars[id(item.sampling)]
+            output = replace(output, grammar=shared.grammar, schemas=shared.schemas)
             plans.append(_plan(model, item, output, own, resolved[id(item.sampling)]))
         session = context.resources.session
         return [session.recorded(target, each) for each in plans] if session else plans
 
     blocks = any(images) or any(item.sampling.structure for item in items)
     plans = await context.preprocess(model, work, sum(each.sampling.n for each in items), blocks)
-    for grammar in dict.fromkeys(plan.output.grammar for plan in plans):
-        if grammar:
-            await state.grammars.check(grammar)
-    return plans
+    checked = {id(plan.output.grammar): plan for plan in plans}
+    checkers = {key: (await check_grammar(x, state.grammars)).checker for key, x in checked.items()}
+    return [replace(plan, checker=checkers[id(plan.output.grammar)]) for plan in plans]
 
 
 def _output_options(

@@ -6,6 +6,7 @@ from fastapi import APIRouter
 from msgspec import UNSET, Struct, UnsetType
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from tokenport.api.common.model_cards import replica_card
 from tokenport.api.http.context import RequestContext
 from tokenport.api.http.responses import TextReply
 from tokenport.api.http.route import OpenRoute
@@ -49,6 +50,9 @@ async def ready(context: RequestContext) -> Health:
 async def metrics(context: RequestContext) -> TextReply:
     """Give the metrics, in Prometheus's text format."""
     _update_gauges(context.state)
+    _describe_replicas(
+        context.state, context.is_trainer or context.state.keyring.is_admin(context.headers)
+    )
     return TextReply(generate_latest(context.state.metrics.registry), CONTENT_TYPE_PLAIN_0_0_4)
 
 
@@ -75,3 +79,11 @@ def _update_gauges(state: GatewayState) -> None:
         gauges.model_up.labels(name).set(any(up.values()))
         for replica_name, is_up in up.items():
             gauges.replica_up.labels(name, replica_name).set(is_up)
+
+
+def _describe_replicas(state: GatewayState, is_admin: bool) -> None:
+    state.metrics.replica_info.clear()
+    for name, deployment in state.models.deployments.items():
+        for card in (replica_card(each, deployment, is_admin) for each in deployment.pool.replicas):
+            facts = card.engine, card.device, card.precision, card.weight_version, card.checkpoint
+            state.metrics.replica_info.labels(name, card.name, *(x or "" for x in facts)).set(1)

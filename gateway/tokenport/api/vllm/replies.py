@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from tokenport.api.common.model_changes import ChangeReply
 from tokenport.api.common.replies import PromptLogprobs, Usage
@@ -35,6 +35,7 @@ class TokensChoice(Struct):
     weight_versions: list[VersionSpan] | None = None
     weight_version: str | None = None
     replica: str | None = None
+    schema_error: str | UnsetType = UNSET
 
 
 class TokensReply(Struct):

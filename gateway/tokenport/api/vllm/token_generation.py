@@ -6,9 +6,10 @@ from functools import partial
 
 import numpy as np
 from fastapi import APIRouter
+from msgspec import UNSET
 from msgspec.structs import replace
 
-from tokenport.api.common.constraints import convert_gbnf, output_grammar
+from tokenport.api.common.constraints import check_grammar, convert_gbnf, with_grammar
 from tokenport.api.common.logprob_format import TokenFormatter, json_logprob, own_and_chosen
 from tokenport.api.common.replies import Usage
 from tokenport.api.common.trainer_fields import as_npy, trainer_outputs
@@ -54,8 +55,7 @@ async def generate_ids(
     await convert_gbnf(model, sampling, grammars)
     work = partial(_plan, target, request, context.resources.session)
     plan = await context.preprocess(model, work, sampling.candidates, bool(sampling.structure))
-    if plan.output.grammar:
-        await grammars.check(plan.output.grammar)
+    plan = await check_grammar(plan, grammars)
     lease = await context.resources.admit(target, plan.jobs_to_admit, request.weight_version)
     responder = TokensResponder(target, request, plan, lease)
     if request.stream:
@@ -76,10 +76,10 @@ def _plan(target: Target, request: TokensRequest, session: SessionCall | None) -
         ranks=sampling.prompt_logprobs is not None,
         ids=True,
         stream=request.stream,
-        grammar=output_grammar(model, sampling, None),
         lora=target.lora_key,
         is_recorded=bool(session),
     )
+    output = with_grammar(output, model, sampling)
     output = sampling.added_to(_with_prompt_ids(output, request), model.defaults)
     if sampling.return_sampling_mask is None and _is_filtered(resolved):
         output = replace(output, masks=output.masks or gives_masks_unasked(target))
@@ -157,6 +157,7 @@ class TokensResponder:
         )
         if delta.finish_reason:
             choice.replica, choice.weight_version = delta.replica, last_version(delta, self._lease)
+            choice.schema_error = delta.schema_error or UNSET
             whole = ((choice.weight_version, delta.count),)
             choice.weight_versions = version_spans(delta.versions or whole)
         return choice

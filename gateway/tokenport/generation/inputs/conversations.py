@@ -128,7 +128,9 @@ class ConversationEncoder:
             if (ids := self._add_turn(index, masked, key if self._last >= 0 else None)) is not None:
                 sampled[index] = ids
                 self._ids += ids
-                self._mask += [int(masked)] * len(ids)
+                self._mask += [int(masked and index not in self._conversation.unweighted)] * len(
+                    ids
+                )
                 self._last, self._placeholder = index, None
                 self._use_sampled_call_ids(index, ids)
 
@@ -247,6 +249,7 @@ class ConversationEncoder:
         model_text, start = self._model.text, self._previous.index + 1 if self._previous else 0
         messages, ids = self._conversation.messages, segment.ids
         turns = [index for index in range(start, end) if messages[index]["role"] == "assistant"]
+        turns = [index for index in turns if index not in self._conversation.unweighted]
         if not (turns and ids):
             return [0] * len(ids)
         whole = model_text.tokenizer.encode(text, spans=True) if self._previous else segment

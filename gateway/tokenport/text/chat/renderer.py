@@ -35,6 +35,8 @@ class ChatInput(Struct, frozen=True):
     """
     places: Sequence[str] = ()
     """Each message's place in the request, for a dialect that lists them in another way."""
+    unweighted: frozenset[int] = frozenset()
+    """The indexes of the messages that are left out of a scored conversation's mask."""
 
     def place(self, index: int, param: str) -> str:
         return self.places[index] if self.places else f"{param}[{index}]"

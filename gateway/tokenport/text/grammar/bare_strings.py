@@ -6,30 +6,6 @@ from tokenport.text.grammar.marker_regex import class_without, escape, none_of
 from tokenport.text.grammar.spellings import SpellingWriter
 from tokenport.text.json_schema import Schema, UnreadableSchema
 
-_DATE = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
-_CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_CLOCK})"
-_LABEL = "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
-_BYTE = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
-_HEX = "[0-9a-fA-F]"
-_GROUP = _HEX + "{1,4}"
-_GROUPS = f"({_GROUP}(:{_GROUP}){{0,%d}})?"
-_HOURS = "T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
-_DAYS = "([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)"
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
-    "duration": f"P({_DAYS}({_HOURS})?|{_HOURS}|[0-9]+W)",
-    "hostname": rf"{_LABEL}(\.{_LABEL})*",
-    "email": rf"[\w%+-]+(\.[\w%+-]+)*@{_LABEL}(\.{_LABEL})+",
-    "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
-    "ipv6": "|".join(
-        [f"{_GROUP}(:{_GROUP}){{7}}", *(f"{_GROUPS % n}::{_GROUPS % (5 - n)}" for n in range(6))]
-    ),
-    "uri": rf"[A-Za-z][A-Za-z0-9+.-]*:([\w.~:/?#@!$&'()*+,;=-]|%{_HEX}{{2}})*",
-    "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
-}
 _ATOM = re.compile(r"\[(?:\\.|[^\]\\])+\]|\\.|\.")
 
 
@@ -65,13 +41,9 @@ def bare_string(
 
 
 def _shapes(schema: Schema, stop: str) -> list[str]:
-    """Return the regexes of a string's `format` and `pattern`, kept from running past `stop`."""
+    """Return the regexes of a string's patterns, kept from running past `stop`."""
     shapes, free = [], f"{none_of(stop)}*"
-    if "format" in schema:
-        if schema["format"] not in _FORMATS:
-            raise UnreadableSchema(f"the format '{schema['format']}' is unknown")
-        shapes.append(f"({_FORMATS[schema['format']]})")
-    if pattern := schema.get("pattern"):
+    for pattern in filter(None, schema.get("allPatterns", [schema.get("pattern")])):
         body = re.sub(r"\A\^|(?<!\\)\$\Z", "", pattern)
         body = _ATOM.sub(lambda atom: class_without(atom[0], stop), body)
         before, after = "" if pattern[0] == "^" else free, "" if pattern[-1] == "$" else free

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from tokenport.errors import ApiError
+from tokenport.errors import ApiError, shorten
 from tokenport.formats.descriptions import ToolFormat, first_word, pieces
 from tokenport.text.grammar.element_rules import ElementRules
 from tokenport.text.grammar.literal_rules import LiteralRules
@@ -79,8 +79,18 @@ class CallRules:
             return self._arguments_with(schema)
         except UnreadableSchema as error:
             what = "grammar" if name in self._input_grammars else "schema"
-            message = f"The {what} of the tool '{name}' cannot be enforced: {error}."
+            place = self._place_of_fault(schema) if what == "schema" else ""
+            message = f"The {what} of the tool '{name}' cannot be enforced{place}: {error}."
             raise ApiError(message, "tools", code="invalid_grammar") from None
+
+    def _place_of_fault(self, schema: Schema) -> str:
+        properties = schema.get("properties")
+        for name, own in properties.items() if isinstance(properties, dict) else ():
+            try:
+                self._arguments_with(schema | {"properties": {name: own}, "required": []})
+            except UnreadableSchema:
+                return f" at properties.{shorten(name)}"
+        return ""
 
     def _arguments_with(self, schema: Schema) -> str:
         if self._form.syntax == "json":

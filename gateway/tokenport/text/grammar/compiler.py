@@ -7,8 +7,10 @@ The work is done by a fork, which dies if it overflows or runs out of CPU time. 
 takes milliseconds, while starting Python again would make the next grammar wait.
 """
 
+import json
 import mmap
 import os
+import re
 import resource
 import signal
 import threading
@@ -20,16 +22,22 @@ from llguidance.gbnf_to_lark import any_to_lark
 from msgspec import Struct
 
 from tokenport.errors import shorten
+from tokenport.text.grammar import output_schemas
 from tokenport_adapters._common.child_process import Channel
 
 _STACK_BYTES = 2**20
 _MEMORY_BYTES = 2**31
 
 
-class GrammarTask(Struct, frozen=True):
-    """A request to check a Lark grammar, or to convert one from GBNF."""
+Action = Literal["check", "convert", "locate", "validate"]
+"""To compile a Lark grammar; to convert one from GBNF; to find the fault in a JSON schema; or to
+hold an output against a schema, which without an output checks the schema alone."""
+# The advice that llguidance gives is about options that no request can set.
+_ADVICE = re.compile(r"\.? *(Enable|Use|Set) '?(coerce_one_of|lenient).*")
 
-    action: Literal["check", "convert"]
+
+class GrammarTask(Struct, frozen=True):
+    action: Action
     text: str
     cpu_seconds: float
 
@@ -44,6 +52,20 @@ def _compile(task: GrammarTask) -> GrammarVerdict:
     if task.action == "check":
         error = LLMatcher.validate_grammar(task.text)
         return GrammarVerdict("invalid" if error else "valid", shorten(_cause(error), 300))
+    if task.action == "locate":
+        if (place := output_schemas.place_of_fault(schema := json.loads(task.text))) is None:
+            return GrammarVerdict("valid")
+        cause = shorten(_cause(output_schemas.compile_error(schema)), 300)
+        return GrammarVerdict("invalid", f"{f' at {shorten(place, 200)}' * bool(place)}: {cause}")
+    if task.action == "validate":
+        schema, text = json.loads(task.text)
+        is_alone = text is None
+        error = (
+            output_schemas.schema_mistake(schema)
+            if is_alone
+            else output_schemas.violation(schema, text)
+        )
+        return GrammarVerdict("invalid" if error else "valid", error)
     try:
         return GrammarVerdict("valid", any_to_lark(task.text).replace("%llguidance {}\n", "", 1))
     except Exception as error:
@@ -57,7 +79,7 @@ def _cause(compile_error: str) -> str:
     """
     first, *lines = compile_error.split("\n")
     reasons = [line.removeprefix("error:") for line in lines if line.startswith("error:")]
-    return first.split("): ", 1)[-1] + "".join(reasons[:1])
+    return _ADVICE.sub("", first.split("): ", 1)[-1]) + "".join(reasons[:1])
 
 
 def _serve(channel: Channel, is_busy: mmap.mmap) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
+from tokenport.text.json_schema import HOLD_SCHEMAS, NAME_SCHEMAS
 from tokenport.text.tokenizer.vocabulary import Vocabulary
 from tokenport_adapters.protocol import Grammar
 
@@ -14,8 +15,6 @@ _JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}
 _ESCAPES = re.compile(r"\\x([0-9a-fA-F]{2})|\\.")
 _ANCHORS = re.compile(r"\A\^|(?<!\\)\$\Z")
 _ANNOTATIONS = {"title", "description", "examples", "$comment"}
-_HOLD_SCHEMAS = {"items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
-_NAME_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
 
 
 class LarkWriter:
@@ -93,9 +92,9 @@ def _without_annotations(schema: Any) -> Any:
     if not isinstance(schema, dict):
         return schema
     kept = {key: value for key, value in schema.items() if key not in _ANNOTATIONS}
-    for key in _HOLD_SCHEMAS.intersection(kept):
+    for key in HOLD_SCHEMAS.intersection(kept):
         kept[key] = _without_annotations(kept[key])
-    for key in _NAME_SCHEMAS.intersection(kept):
+    for key in NAME_SCHEMAS.intersection(kept):
         if isinstance(named := kept[key], dict):
             kept[key] = {name: _without_annotations(each) for name, each in named.items()}
     return kept

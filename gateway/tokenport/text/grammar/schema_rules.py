@@ -19,22 +19,15 @@ from tokenport.text.json_schema import (
 _MOST_RULES = 5000
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _ENFORCED = {
-    "string": {"minLength", "maxLength", "pattern", "format"},
+    "string": {"minLength", "maxLength", "pattern", "allPatterns"},
     "number": _BOUNDS,
     "integer": _BOUNDS,
     "array": {"items", "prefixItems", "minItems", "maxItems"},
     "object": {"properties", "required", "additionalProperties"},
 }
-_NOT_ENFORCED = {
-    "array": {"uniqueItems", "contains", "unevaluatedItems", "additionalItems"},
-    "object": {
-        *("patternProperties", "propertyNames", "minProperties", "maxProperties"),
-        *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
-    },
-}
 _KEYWORD_TYPES: dict[str, type] = {
     **dict.fromkeys(("minLength", "maxLength", "minItems", "maxItems"), int),
-    **{"pattern": str, "format": str, "prefixItems": list, "required": list, "properties": dict},
+    **{"pattern": str, "prefixItems": list, "required": list, "properties": dict},
 }
 # vLLM's library would allow only [] and {} without these.
 _ANY_CONTENT: dict[str, Schema] = {"array": {"items": {}}, "object": {"additionalProperties": True}}
@@ -86,7 +79,10 @@ class SchemaRules(ABC):
 
     def as_json(self, schema: Schema) -> str:
         more = _ANY_CONTENT.get(schema["type"], {}) if len(schema) == 1 else {}
-        return self.writer.schema(standalone(self.root, schema | more))
+        if "allPatterns" in schema:
+            more = {"allOf": [{"pattern": each} for each in schema["allPatterns"][1:]]}
+        own = {key: value for key, value in schema.items() if key != "allPatterns"}
+        return self.writer.schema(standalone(self.root, own | more))
 
     def members(self, schema: Schema, member: Member, comma: str, sort: bool = False) -> str:
         """Return an expression for an object's members, with free keys only if none is named."""
@@ -124,9 +120,6 @@ class SchemaRules(ABC):
 def _checked(schema: Schema) -> Schema:
     if (kind := schema["type"]) not in ALL_TYPES:
         raise UnreadableSchema(f"the type '{kind}' is unknown")
-    refused = {"not", "if"} | _NOT_ENFORCED.get(kind, set())
-    if keyword := min((key for key in refused if schema.get(key, False) is not False), default=""):
-        raise UnreadableSchema(f"{keyword} is not supported in this model's format")
     limits = {key: schema[key] for key in schema if key in _ENFORCED.get(kind, ())}
     for key, value in limits.items():
         if not isinstance(value, _KEYWORD_TYPES.get(key, object)):

@@ -2,21 +2,19 @@
 
 from collections.abc import Mapping
 from difflib import get_close_matches
-from typing import Annotated, Any, ClassVar, Self, get_args
+from typing import Any, ClassVar, Self, get_args
 
 from pydantic import Field, PlainValidator, ValidationInfo, model_validator
 
 from tokenport.api.common.request_fields import EngineRequest
 from tokenport.api.common.structured_outputs import StructuredOutputs
+from tokenport.config.schema import ModelDefaults
 from tokenport.errors import shorten
 from tokenport.params.field_types import empty
 from tokenport.params.sampling_fields import GenerationFields
 from tokenport.params.validation import Fields, refusal
 
 MOST_ITEMS, MOST_TOOLS = 16_384, 512
-Unhonoured = Annotated[
-    Any, Field(description="Accepted, not honoured, and named in x-tokenport-approximated.")
-]
 
 
 class AgentRequest(EngineRequest, GenerationFields):
@@ -29,6 +27,13 @@ class AgentRequest(EngineRequest, GenerationFields):
     """Further variables for the chat template."""
     structured_outputs: StructuredOutputs | None = None
     return_token_ids: bool = False
+    stop_in_reasoning: bool = False
+    """Whether stop strings end the reasoning too, and not only the answer."""
+
+    def take_defaults(self, defaults: ModelDefaults) -> None:
+        """Fill in the fields that shape the reply, from the model's defaults."""
+        if defaults.return_token_ids and "return_token_ids" not in self.model_fields_set:
+            self.return_token_ids = True
 
     # Before all else, since such a request has only the end of its conversation.
     @model_validator(mode="before")

@@ -25,6 +25,7 @@ class ExactFields(Struct, kw_only=True):
 
     prompt_token_ids: list[int] | UnsetType = UNSET
     token_ids: list[int] | UnsetType = UNSET
+    schema_error: str | UnsetType = UNSET
     replica: str | UnsetType = UNSET
     weight_version: str | UnsetType = UNSET
     weight_versions: list[VersionSpan] | UnsetType = UNSET
@@ -84,6 +85,7 @@ class AgentResponder(PartListener, ABC, Generic[Reply]):
         ids = {"prompt_token_ids": self.plan.prompts[0].ids, "token_ids": self.turn.ids}
         last = self.turn.last
         source = {
+            "schema_error": last.schema_error or UNSET,
             "replica": last.replica,
             "weight_version": last_version(last, self._lease),
             "weight_versions": spans_if_several(last.versions),

@@ -79,7 +79,7 @@ class Turn:
 
     def finish(self, in_text: bool = False) -> None:
         """Close the last part. With `in_text`, that is a text, if only an empty one."""
-        is_cut = self.last.finish_reason in ("length", "abort")
+        is_cut = self.last.finish_reason in ("length", "abort", "content_filter")
         if in_text:
             if self.open and self.open.kind != "text":
                 self._close(is_cut, is_last=False)

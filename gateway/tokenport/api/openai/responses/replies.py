@@ -76,7 +76,7 @@ class ResponseUsage(Struct):
 
 
 class IncompleteDetails(Struct):
-    reason: Literal["max_output_tokens"] | None = "max_output_tokens"
+    reason: Literal["max_output_tokens", "content_filter"] | None = "max_output_tokens"
     """None for a response that a pause has aborted."""
 
 

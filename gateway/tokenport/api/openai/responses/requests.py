@@ -5,11 +5,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from tokenport.api.common.agents.agent_fields import AgentRequest, Unhonoured
+from tokenport.api.common.agents.agent_fields import AgentRequest
 from tokenport.api.common.request_fields import ReasoningEffort
 from tokenport.api.openai.responses.input_items import Items
 from tokenport.api.openai.responses.response_tools import OfferedTools, ResponseToolChoice
-from tokenport.params.field_types import Count, Ignored, Unavailable, empty
+from tokenport.config.schema import ModelDefaults
+from tokenport.params.field_types import Count, Ignored, Unavailable, Unhonoured, empty
 from tokenport.params.validation import Fields, refusal
 
 _SEND_HISTORY = "Send the whole conversation in input, with each earlier response's output items."
@@ -106,7 +107,7 @@ class ResponsesRequest(AgentRequest):
     background_options: Ignored = None
     client_metadata: Ignored = None
     max_tool_calls: Ignored = None
-    moderation: Ignored = None
+    moderation: Unhonoured = None
     prompt_cache_key: Ignored = None
     prompt_cache_options: Ignored = None
     prompt_cache_retention: Ignored = None
@@ -114,6 +115,12 @@ class ResponsesRequest(AgentRequest):
     service_tier: Ignored = None
     storage_routing: Ignored = None
     stream_options: Ignored = None
+
+    def take_defaults(self, defaults: ModelDefaults) -> None:
+        super().take_defaults(defaults)
+        if (count := defaults.alternatives) is not None and self.logprobs is None:
+            self.include = [*self.include, "message.output_text.logprobs"]
+            self.top_logprobs = 0 if "top_logprobs" in self.model_fields_set else count
 
     @property
     def logprobs(self) -> int | None:

@@ -143,9 +143,11 @@ class ResponseBuilder(AgentResponder[ResponseObject]):
         response = replace(self._opening, output=self._output, usage=usage, **self.exact_fields())
         if turn.last.finish_reason == "length":
             response.status, response.incomplete_details = "incomplete", replies.IncompleteDetails()
-        elif turn.last.finish_reason == "abort":
-            response.status = "incomplete"
-            response.incomplete_details = replies.IncompleteDetails(None)
+        elif turn.last.finish_reason in ("abort", "content_filter"):
+            details = replies.IncompleteDetails(
+                "content_filter" if turn.last.schema_error else None
+            )
+            response.status, response.incomplete_details = "incomplete", details
         else:
             response.status, response.completed_at = "completed", int(time.time())
         self._emit(response.status, response=response)

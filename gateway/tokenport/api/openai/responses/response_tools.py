@@ -5,9 +5,9 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from tokenport.api.common.agents.agent_fields import MOST_TOOLS, HostedTool, Unhonoured, by_type
+from tokenport.api.common.agents.agent_fields import MOST_TOOLS, HostedTool, by_type
 from tokenport.api.common.tools import ObjectSchema, ToolName
-from tokenport.params.field_types import Ignored
+from tokenport.params.field_types import Ignored, Unhonoured
 from tokenport.params.validation import Fields, refusal
 
 _CHAT_SHAPE = {"function": "That is chat's shape. Here its fields stand beside the type."}

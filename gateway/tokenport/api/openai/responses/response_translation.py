@@ -46,7 +46,7 @@ class ResponseTranslation(Translation):
             unhonoured["reasoning.effort"] = not (
                 self.set_effort(effort) or (obeys and effort == "none")
             )
-        self.approximate(**unhonoured)
+        self.approximate(**unhonoured, moderation=request.moderation)
 
     def _add_conversation(self, request: ResponsesRequest) -> None:
         if request.instructions:

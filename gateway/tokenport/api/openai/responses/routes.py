@@ -35,6 +35,7 @@ async def responses(
 ) -> replies.ResponseObject | EventStream:
     """Write the next turn of a conversation that is sent whole."""
     target = await context.resources.acquire_model(request.model)
+    request.take_defaults(target.model.defaults)
     await context.join_session(request)
     translation = await ResponseTranslation.of(context, target.model, request)
     plan = await plan_chat(context, target, translation.result)
