@@ -14,10 +14,12 @@ class BatchCommand:
 
     folder: Path
     url: str
+    name: str = "out.jsonl"
+    model: str | None = "org/smol"
 
     @property
     def output(self):
-        return self.folder / "out.jsonl"
+        return self.folder / self.name
 
     def write(self, content, name="in.jsonl"):
         if isinstance(content, list):
@@ -28,7 +30,8 @@ class BatchCommand:
         return self
 
     def arguments(self, *flags):
-        gateway = ("--url", self.url, "--model", "org/smol") if self.url else ()
+        model = ("--model", self.model) if self.model else ()
+        gateway = ("--url", self.url, *model) if self.url else ()
         return list(map(str, ("batch", self.input, self.output, *gateway, *flags)))
 
     def run(self, *flags, status=0):

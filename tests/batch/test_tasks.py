@@ -12,9 +12,9 @@ from tests.support.gateway import free_port
 from tests.support.http import CHAT, COMPLETIONS, user
 from tests.support.parts import SMOL
 from tests.support.references.forward_pass import tokenizer
+from tokenport.batch.input import endpoints
 from tokenport.batch.input.request_builder import RowRequest
 from tokenport.batch.output.results import output_of
-from tokenport.batch.settings import BatchTask
 
 PROMPTS = [{"prompt": "one"}, {"prompt": "two"}]
 WHERE = {"replica": "scripted", "weight_version": "0"}
@@ -45,7 +45,7 @@ def test_every_choice_is_kept_with_its_ids_and_logprobs(job):
 
 def test_a_field_of_a_choice_that_the_command_does_not_know_is_kept():
     reply = {"id": "cmpl-1", "created": 5, "choices": [{"index": 0, "text": "a", "score": -1.5}]}
-    assert output_of(RowRequest(BatchTask.GENERATE, {}), reply) == {"text": "a", "score": -1.5}
+    assert output_of(RowRequest(endpoints.COMPLETIONS, {}), reply) == {"text": "a", "score": -1.5}
 
 
 def test_a_chat_takes_text_or_messages(job, scripted):

@@ -1,7 +1,7 @@
 """A batch job from start to end: scan the input, resume the output, and send the rows left."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
@@ -15,12 +15,14 @@ from tokenport.batch.input.files import InputFiles
 from tokenport.batch.input.rows import InputRow
 from tokenport.batch.input.scan import InputScan, scan_input
 from tokenport.batch.output.journal import Journal, open_journal
+from tokenport.batch.output.output_file import OutputFile
 from tokenport.batch.output.results import INVALID_ROW, Output, RowError
-from tokenport.batch.output.resume_state import ResumeState
+from tokenport.batch.output.resume_state import ResumeState, read_state, state_path
 from tokenport.batch.private import PrivateGateway
 from tokenport.batch.progress_reporter import ProgressReporter
 from tokenport.batch.sending.http_client import GatewayAddress, connect
 from tokenport.batch.sending.retries import RetryingRowSender
+from tokenport.batch.sending.served_models import only_model, served_models
 from tokenport.batch.settings import BatchError, BatchSettings
 
 # The number of rows that may run ahead of a slow row, per unit of concurrency.
@@ -32,7 +34,7 @@ _Window = asyncio.Queue[tuple[InputRow, asyncio.Task[Output | RowError]] | None]
 
 def run_job(
     input_path: Path,
-    output_path: Path,
+    output: OutputFile,
     settings: BatchSettings,
     gateway: GatewayAddress | PrivateGateway,
     concurrency: int,
@@ -47,30 +49,40 @@ def run_job(
     def note(message: str) -> None:
         console.out(message, highlight=False)
 
-    source = InputFiles(input_path, output_path, settings.column, note)
-    with open_journal(output_path) as journal:
+    source = InputFiles(input_path, output.path, settings.column, note)
+    if warning := output.name_warning():
+        note(warning)
+    with open_journal(output.journal_path) as journal:
+        output.check_table()
+        digest, earlier = source.digest(), read_state(state_path(journal.path))
+        if earlier and earlier.input_sha256 == digest and journal.path.stat().st_size:
+            source.as_typed = earlier.as_typed
         scan, rows = scan_input(source, settings, note), source.rows()
         model_config = None if isinstance(gateway, GatewayAddress) else gateway.model_config()
-        journal.resume(ResumeState.of(settings, model_config, source.digest(), scan.rows), rows)
-        if journal.rows == scan.rows:
-            return journal
-        if journal.rows:
-            note(f"resuming after {journal.rows:,} of {scan.rows:,} rows")
-        if isinstance(gateway, PrivateGateway) and console.is_interactive:
-            note(f"loading {settings.model}")
-        with (
-            nullcontext(gateway)
-            if isinstance(gateway, GatewayAddress)
-            else gateway.running() as address
-        ):
+        state = ResumeState.of(settings, model_config, digest, scan.rows, source.as_typed)
+        journal.resume(state, rows)
+        if journal.rows < scan.rows:
+            output.remove_table()
+            if journal.rows:
+                note(f"resuming after {journal.rows:,} of {scan.rows:,} rows")
+            if isinstance(gateway, PrivateGateway) and console.is_interactive:
+                note(f"loading {settings.model}")
             progress = ProgressReporter(console, journal, scan.rows)
-            run = _BatchRun(source, scan, journal, progress, concurrency)
-            try:
-                uvloop.run(run.process(rows, address))
-            except KeyboardInterrupt:
-                note(f"stopped after {journal.rows:,} rows; the same command goes on from there")
-                raise
+            _BatchRun(source, scan, journal, progress, concurrency).run(rows, gateway, note)
+        output.write_table()
         return journal
+
+
+def default_model(address: GatewayAddress, output: OutputFile) -> str:
+    """Return the gateway's only model, or with no gateway the one that the job began with."""
+    try:
+        names = uvloop.run(served_models(address))
+    except BatchError:
+        # A finished job needs no gateway. Any other meets this error again when it connects.
+        if earlier := read_state(state_path(output.journal_path)):
+            return earlier.model
+        raise
+    return only_model(names)
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +95,25 @@ class _BatchRun:
     progress: ProgressReporter
     concurrency: int
 
-    async def process(self, rows: Iterator[InputRow], address: GatewayAddress) -> None:
+    def run(
+        self,
+        rows: Iterator[InputRow],
+        gateway: GatewayAddress | PrivateGateway,
+        note: Callable[[str], None],
+    ) -> None:
+        with (
+            nullcontext(gateway)
+            if isinstance(gateway, GatewayAddress)
+            else gateway.running() as address
+        ):
+            try:
+                uvloop.run(self._process(rows, address))
+            except KeyboardInterrupt:
+                done = self.journal.rows
+                note(f"stopped after {done:,} rows; the same command goes on from there")
+                raise
+
+    async def _process(self, rows: Iterator[InputRow], address: GatewayAddress) -> None:
         window: _Window = asyncio.Queue(self.concurrency * _WINDOW_PER_REQUEST)
         async with connect(address) as client:
             sender = RetryingRowSender(client, self.scan.requests, self.progress.waiting)

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from datetime import timedelta
+from pathlib import Path
 from time import monotonic
 
 from rich.console import Console
@@ -24,7 +25,7 @@ class ProgressReporter:
 
     def __init__(self, console: Console, journal: Journal, total: int) -> None:
         self._console, self._journal, self._total = console, journal, total
-        self._samples = deque([(monotonic(), journal.rows)], int(_RATE_SECONDS / _TICK_SECONDS))
+        self._samples: deque[tuple[float, int]] = deque(maxlen=int(_RATE_SECONDS / _TICK_SECONDS))
         self._next_notice = 0.0
 
     def waiting(self, reason: str) -> None:
@@ -35,6 +36,7 @@ class ProgressReporter:
 
     async def show(self) -> None:
         """Keep showing progress until cancelled."""
+        self._samples.append((monotonic(), self._journal.rows))
         if self._console.is_interactive:
             with Live(console=self._console, auto_refresh=False, transient=True) as live:
                 while True:
@@ -63,10 +65,10 @@ class ProgressReporter:
         return f"{done:,}/{self._total:,} rows, {failed:,} failed, {rate:,.1f} rows/s, {left} left"
 
 
-def summary(journal: Journal) -> str:
+def summary(output: Path, journal: Journal) -> str:
     """Return a summary of the whole output file, however many runs wrote it."""
     failed = journal.errors.total()
-    lines = [f"{journal.path}: {journal.rows - failed:,} succeeded, {failed:,} failed"]
+    lines = [f"{output}: {journal.rows - failed:,} succeeded, {failed:,} failed"]
     for code, count in journal.errors.most_common(_CODES_SHOWN):
         index, message = journal.first_errors[code]
         lines.append(f"  {count:,} {code}, first at index {index}: {message}")

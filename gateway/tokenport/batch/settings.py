@@ -24,13 +24,19 @@ class BatchTask(StrEnum):
     EMBED = "embed"
 
 
+class OutputFormat(StrEnum):
+    JSONL = "jsonl"
+    CSV = "csv"
+    PARQUET = "parquet"
+
+
 @dataclass(frozen=True, slots=True)
 class BatchSettings:
     """The command-line options that decide which request each row becomes."""
 
     model: str
     model_is_given: bool
-    """Whether `--model` was given. If not, the model is the config's first."""
+    """Whether `--model` was given. If not, it is the config's first or the gateway's only one."""
     task: BatchTask | None
     column: str | None
     continuation_column: str | None

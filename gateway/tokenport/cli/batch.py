@@ -5,7 +5,13 @@ from typing import Annotated
 
 import typer
 
-from tokenport.batch.settings import BatchError, BatchSettings, BatchTask, parse_fields
+from tokenport.batch.settings import (
+    BatchError,
+    BatchSettings,
+    BatchTask,
+    OutputFormat,
+    parse_fields,
+)
 from tokenport.cli.error_exit import fail
 from tokenport.cli.serve import allow_many_connections
 
@@ -20,10 +26,12 @@ def batch(
         ),
     ],
     output_path: Annotated[
-        Path, typer.Argument(metavar="OUTPUT", help="JSON Lines, in the input's order.")
+        Path, typer.Argument(metavar="OUTPUT", help="The results, in the input's order.")
     ],
-    url: Annotated[str | None, typer.Option(help="A running gateway. Needs --model.")] = None,
-    model: Annotated[str | None, typer.Option(help="Default with --config: its first.")] = None,
+    url: Annotated[str | None, typer.Option(help="A running gateway.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="Default: the gateway's only one, or the config's first.")
+    ] = None,
     config: Annotated[
         Path | None, typer.Option(help="A config file, for a gateway of the job's own.")
     ] = None,
@@ -40,6 +48,9 @@ def batch(
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="A request field; repeatable."),
     ] = None,
+    output_format: Annotated[
+        OutputFormat, typer.Option("--format", help="Of OUTPUT, whatever its name.")
+    ] = OutputFormat.JSONL,
     concurrency: Annotated[int, typer.Option(min=1, max=4096, help="Requests at once.")] = 32,
     api_key: Annotated[
         str | None, typer.Option(envvar="TOKENPORT_API_KEY", help="If the gateway has api_keys.")
@@ -47,7 +58,8 @@ def batch(
 ) -> None:
     """Run each row of a file through a model. Run it again to resume. Exits 3 if rows failed."""
     # Imported here, so that the other commands start no slower.
-    from tokenport.batch.job import run_job
+    from tokenport.batch.job import default_model, run_job
+    from tokenport.batch.output.output_file import OutputFile
     from tokenport.batch.private import PrivateGateway
     from tokenport.batch.progress_reporter import summary
     from tokenport.batch.sending.http_client import GatewayAddress
@@ -55,19 +67,20 @@ def batch(
     allow_many_connections()
     gateway: GatewayAddress | PrivateGateway
     try:
-        if url and model and not config:
-            gateway, name = GatewayAddress(url, api_key), model
+        given, output = parse_fields(fields or []), OutputFile(output_path, output_format)
+        if url and not config:
+            gateway = GatewayAddress(url, api_key)
+            name = model or default_model(gateway, output)
         elif config and not url:
             gateway = PrivateGateway(config, model)
             name = gateway.model
         else:
-            fail("give either --url URL with --model NAME, or --config FILE")
-        given = parse_fields(fields or [])
+            fail("give either --url URL or --config FILE")
         settings = BatchSettings(name, bool(model), task, column, continuation_column, given)
-        journal = run_job(input_path, output_path, settings, gateway, concurrency)
+        journal = run_job(input_path, output, settings, gateway, concurrency)
     except BatchError as error:
         fail(" ".join(str(error).splitlines()))
     except OSError as error:
         fail(f"{error.filename}: {error.strerror}" if error.filename else error)
-    typer.echo(summary(journal))
+    typer.echo(summary(output_path, journal))
     raise typer.Exit(_SOME_ROWS_FAILED if journal.errors else 0)

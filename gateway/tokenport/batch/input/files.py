@@ -9,10 +9,9 @@ from tokenport.batch.input.readers.json_rows import read_json, read_json_lines
 from tokenport.batch.input.readers.plain_text import check_text, read_lines
 from tokenport.batch.input.readers.table import has_tabbed_header, read_table
 from tokenport.batch.input.rows import InputRow
+from tokenport.batch.output.output_file import require_parquet, table_journal_path
 from tokenport.batch.output.resume_state import state_path
 from tokenport.batch.settings import BatchError
-from tokenport_adapters.errors import LoadError
-from tokenport_adapters.registry import require_extra
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
 
@@ -24,6 +23,8 @@ class InputFiles:
         self, root: Path, output: Path, column: str | None, note: Callable[[str], None]
     ) -> None:
         self.root, self._output, self._column, self._note = root, output, column, note
+        self.as_typed = True
+        """Whether to allow for what people type and paste, which the first release did not."""
         self.files = list(self._walk(root)) if root.is_dir() else [self._single()]
         if not self.files:
             raise BatchError(f"{root} holds no file that ends in {', '.join(_SUFFIXES)}")
@@ -61,15 +62,15 @@ class InputFiles:
     def _read(self, file: Path) -> Iterator[InputRow]:
         match file.suffix.lower():
             case ".jsonl" | ".ndjson":
-                return read_json_lines(file)
+                return read_json_lines(file, self.as_typed)
             case ".json":
                 return read_json(file)
             case ".parquet":
                 return _read_parquet(file)
             case ".txt" if not has_tabbed_header(file, self._column):
-                return read_lines(file)
+                return read_lines(file, self.as_typed)
             case _:
-                return read_table(file, self._column, self._note)
+                return read_table(file, self._column, self._note, self.as_typed)
 
     def _single(self) -> Path:
         self.root.stat()
@@ -85,12 +86,13 @@ class InputFiles:
 
     def _walk(self, folder: Path) -> Iterator[Path]:
         for path in sorted(folder.iterdir(), key=os.fsencode):
-            is_state = state_path(path.with_suffix("")) == path
+            stem = path.with_suffix("")
+            is_state = path in (state_path(stem), table_journal_path(stem))
             if path.name.startswith((".", "~$", "__MACOSX")) or is_state or self._is_output(path):
                 continue
             if path.is_dir() and not path.is_symlink():
                 yield from self._walk(path)
-            elif state_path(path).exists():
+            elif state_path(path).exists() or state_path(table_journal_path(path)).exists():
                 self._note(f"{path}: skipped, as it is the output of another job")
             elif path.is_file() and path.suffix.lower() in _SUFFIXES:
                 yield path
@@ -107,10 +109,7 @@ def _stamp(file: Path) -> tuple[int, int]:
 
 
 def _read_parquet(file: Path) -> Iterator[InputRow]:
-    try:
-        require_extra("parquet", "pyarrow")
-    except LoadError as error:
-        raise BatchError(f"{file}: {error}") from None
+    require_parquet(file)
     from tokenport.batch.input.readers.parquet import read_parquet
 
     return read_parquet(file)

@@ -5,26 +5,20 @@ from typing import Any
 
 import msgspec
 
+from tokenport.batch.input.endpoints import BY_PATH, BY_TASK, MESSAGES, BatchEndpoint, endpoint_of
 from tokenport.batch.input.rows import DEFAULT_COLUMNS, BadRow, InputRow, cell, fold, listed
 from tokenport.batch.settings import BatchError, BatchSettings, BatchTask
 from tokenport.errors import shorten
 
-ROUTES = {
-    BatchTask.GENERATE: "/v1/completions",
-    BatchTask.CHAT: "/v1/chat/completions",
-    BatchTask.SCORE: "/v1/logprobs",
-    BatchTask.EMBED: "/v1/embeddings",
-}
-_TASKS = {route: task for task, route in ROUTES.items()}
 _LOW_PRIORITY = 1
-_LENGTH_NAMES = {"max_tokens", "max_new_tokens", "max_completion_tokens"}
+_LENGTH_NAMES = {"max_tokens", "max_new_tokens", "max_completion_tokens", "max_output_tokens"}
 
 
 @dataclass(frozen=True, slots=True)
 class RowRequest:
     """The API request for one row."""
 
-    task: BatchTask
+    endpoint: BatchEndpoint
     body: dict[str, Any]
     is_plural: bool = False
     """Whether the row holds a list, so that its output is a list too, even of one item."""
@@ -55,7 +49,7 @@ class RowRequestBuilder:
             return self._from_openai_line(row.value)
         body = _content_fields(self._task, self._content(row.value))
         if (column := self.settings.continuation_column) is None:
-            return self._request(self._task, body)
+            return self._request(BY_TASK[self._task], body)
         if not isinstance(row.value, dict):
             raise BadRow(f"The row has no columns, and so no '{column}'.")
         given = cell(row.value, column)
@@ -63,14 +57,19 @@ class RowRequestBuilder:
         body["continuations"] = given if is_plural else [given]
         for each in body["continuations"]:
             _check_text(each, "continuation")
-        return self._request(self._task, body, is_plural)
+        return self._request(BY_TASK[self._task], body, is_plural)
 
-    def canary(self, task: BatchTask) -> RowRequest:
+    def canary(self, endpoint: BatchEndpoint) -> RowRequest:
         """Return a request with the job's settings and a harmless prompt.
 
         If that fails too, no row is to blame.
         """
-        body = _content_fields(task, "Hello")
+        task = endpoint.task
+        (content,) = _content_fields(task, "Hello").values()
+        body = {endpoint.content_field: content}
+        if endpoint is MESSAGES:
+            # That route has no default length.
+            body["max_tokens"] = 1
         if self.settings.continuation_column is not None:
             body["continuations"] = [" there"]
         if (
@@ -78,19 +77,22 @@ class RowRequestBuilder:
             and {"tools", "chat_template_kwargs"} & self.settings.fields.keys()
         ):
             body["messages"] = _content_fields(BatchTask.CHAT, body.pop("prompt"))["messages"]
-        request = self._request(task, body)
+        request = self._request(endpoint, body)
         if task is BatchTask.SCORE and isinstance(start := request.body.get("start"), int):
             # A later start may suit the rows, but the canary's prompt is too short for it.
             request.body["start"] = min(start, 1)
         return request
 
     def _request(
-        self, task: BatchTask, body: dict[str, Any], is_plural: bool = False
+        self, endpoint: BatchEndpoint, body: dict[str, Any], is_plural: bool = False
     ) -> RowRequest:
         fixed = {"model": self.settings.model, "priority": _LOW_PRIORITY}
         if not _LENGTH_NAMES.isdisjoint(self.settings.fields):
             body = {name: value for name, value in body.items() if name not in _LENGTH_NAMES}
-        return RowRequest(task, body | fixed | self.settings.fields, is_plural)
+        fields = self.settings.fields
+        if (length := endpoint.length_field) and len(_LENGTH_NAMES & fields.keys()) == 1:
+            fields = {length if name in _LENGTH_NAMES else name: fields[name] for name in fields}
+        return RowRequest(endpoint, body | fixed | fields, is_plural)
 
     def _content(self, value: Any) -> Any:
         if not isinstance(value, dict):
@@ -109,11 +111,11 @@ class RowRequestBuilder:
 
     def _from_openai_line(self, line: dict[str, Any]) -> RowRequest:
         route, body, settings = str(line["url"]), line["body"], self.settings
-        if (task := _TASKS.get(route)) is None:
-            raise BadRow(f"The url {shorten(route)!r} is not one of {listed(_TASKS)}.")
-        if settings.task not in (None, task):
+        if (endpoint := endpoint_of(route)) is None:
+            raise BadRow(f"The url {shorten(route)!r} is not one of {listed(BY_PATH)}.")
+        if settings.task not in (None, endpoint.task):
             raise BadRow(f"The url is {route}, but --task is {settings.task}.")
-        if line.get("method", "POST") != "POST" or body.get("stream"):
+        if str(line.get("method", "POST")).upper() != "POST" or body.get("stream"):
             raise BadRow("A batch line must be a POST that does not stream.")
         if settings.continuation_column is not None:
             raise BadRow("A batch line is a whole request, and takes no --continuation-column.")
@@ -122,12 +124,13 @@ class RowRequestBuilder:
             settings.model,
         ):
             raise BatchError(
-                f"a line names the model {shorten(repr(named))}, and the config's first is "
+                f"a line names the model {shorten(repr(named))}, and the default is "
                 f"'{settings.model}'. Say with --model which one is to run all lines."
             )
         lists = (body.get(name) for name in ("prompt", "input", "continuations"))
         is_plural = any(isinstance(each, list) and not _is_ids(each) for each in lists)
-        return self._request(task, body, is_plural)
+        # A list in the `input` of Responses is one conversation.
+        return self._request(endpoint, body, is_plural and endpoint.task is not BatchTask.CHAT)
 
 
 def _content_fields(task: BatchTask, content: Any) -> dict[str, Any]:
@@ -137,7 +140,7 @@ def _content_fields(task: BatchTask, content: Any) -> dict[str, Any]:
         return {"messages": content}
     _check_text(content, "text")
     if task is not BatchTask.CHAT:
-        return {"input" if task is BatchTask.EMBED else "prompt": content}
+        return {BY_TASK[task].content_field: content}
     if _is_ids(content):
         raise BadRow("The row holds token ids, and a chat needs text or messages.")
     return {"messages": [{"role": "user", "content": content}]}

@@ -31,17 +31,33 @@ class ResumeState(_ResumeHeader):
     column: str | None
     continuation_column: str | None
     fields: dict[str, Any]
+    as_typed: bool = False
+    """`InputFiles.as_typed`. A job keeps its way of reading, or its rows would shift."""
 
     @classmethod
     def of(
-        cls, settings: BatchSettings, model_config: dict[str, Any] | None, digest: str, rows: int
+        cls,
+        settings: BatchSettings,
+        model_config: dict[str, Any] | None,
+        digest: str,
+        rows: int,
+        as_typed: bool,
     ) -> Self:
         # Priority changes when a row is answered, but not how.
         fields = {name: value for name, value in settings.fields.items() if name != "priority"}
         task = settings.task and settings.task.value
         columns = settings.column, settings.continuation_column
         return cls(
-            _FORMAT, _VERSION, digest, rows, settings.model, model_config, task, *columns, fields
+            _FORMAT,
+            _VERSION,
+            digest,
+            rows,
+            settings.model,
+            model_config,
+            task,
+            *columns,
+            fields,
+            as_typed,
         )
 
     def difference(self, now: "ResumeState") -> str | None:

@@ -11,7 +11,7 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from tokenport.batch.input.request_builder import ROUTES, RowRequest
+from tokenport.batch.input.request_builder import RowRequest
 from tokenport.batch.input.rows import encode
 from tokenport.batch.output.results import Output, RowError, output_of
 from tokenport.batch.settings import BatchError
@@ -65,6 +65,8 @@ class BatchHttpClient:
     def __init__(self, session: aiohttp.ClientSession, address: GatewayAddress) -> None:
         self._session, self._address = session, address
         self._base = address.url.rstrip("/").removesuffix("/v1")
+        self.models: list[str] = []
+        """The base models that `check_gateway` found."""
 
     async def check_gateway(self) -> None:
         """Raise `BatchError` unless a Tokenport gateway answers and accepts the key.
@@ -81,7 +83,9 @@ class BatchHttpClient:
         if status == 401:
             raise BatchError(_NEEDS_KEY)
         try:
-            is_ours = all("replicas" in model for model in msgspec.json.decode(body)["data"])
+            cards = msgspec.json.decode(body)["data"]
+            is_ours = all("replicas" in card for card in cards)
+            self.models = [card["id"] for card in cards if not card.get("parent")]
         except _MALFORMED_REPLY:
             is_ours = status == 503 and _parse_error(body) is not None
         if not is_ours:
@@ -89,7 +93,7 @@ class BatchHttpClient:
 
     async def send(self, request: RowRequest) -> Output | SendFailure:
         """Send the request once. Raise `BatchError` for an error that every row would get."""
-        url, data = self._base + ROUTES[request.task], encode(request.body)
+        url, data = self._base + request.endpoint.path, encode(request.body)
         try:
             async with self._session.post(url, data=data, allow_redirects=False) as response:
                 body = await response.read()

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, nullcontext
 from time import monotonic
 
+from tokenport.batch.input.endpoints import BatchEndpoint
 from tokenport.batch.input.request_builder import RowRequest, RowRequestBuilder
 from tokenport.batch.input.rows import BadRow, InputRow
 from tokenport.batch.output.results import INVALID_ROW, Output, RowError
 from tokenport.batch.sending.http_client import BatchHttpClient, SendFailure, SendFailureKind
 from tokenport.batch.sending.row_isolation import RowIsolationLock
-from tokenport.batch.settings import BatchError, BatchTask
+from tokenport.batch.settings import BatchError
 
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.25, 10.0
 _MAX_OUTAGE_SECONDS = 30 * 60
@@ -35,7 +36,7 @@ class RetryingRowSender:
     ) -> None:
         self._client, self._requests, self._on_wait = client, requests, on_wait
         self._has_worked = False
-        self._canary_errors: dict[tuple[BatchTask, str, str], RowError | None] = {}
+        self._canary_errors: dict[tuple[BatchEndpoint, str, str], RowError | None] = {}
         self._canary_lock, self._isolation = asyncio.Lock(), RowIsolationLock()
 
     async def send_row(self, row: InputRow) -> Output | RowError:
@@ -48,7 +49,7 @@ class RetryingRowSender:
         outcome = await self._send(request, self._isolation.shared)
         while isinstance(outcome, SendFailure):
             if outcome.kind is SendFailureKind.REFUSED:
-                await self._check_settings(request.task, outcome.error)
+                await self._check_settings(request.endpoint, outcome.error)
                 return outcome.error
             if is_quarantined := outcome.error.code == "prompt_quarantined":
                 quarantined_since = quarantined_since or monotonic()
@@ -74,7 +75,7 @@ class RetryingRowSender:
         is.
         """
         async with self._isolation.exclusive():
-            await self._send_canary(request.task)
+            await self._send_canary(request.endpoint)
             return await self._send(request, nullcontext)
 
     async def _send(self, request: RowRequest, lock: _Lock) -> Output | SendFailure:
@@ -96,10 +97,10 @@ class RetryingRowSender:
             self._wait_or_give_up(outcome.error, last_up)
             await asyncio.sleep(outcome.retry_after + next(delays))
 
-    async def _send_canary(self, task: BatchTask) -> RowError | None:
+    async def _send_canary(self, endpoint: BatchEndpoint) -> RowError | None:
         """Send a canary, and return its error if it is refused. Retry while engines fail it."""
         canary, delays, since, faults = (
-            self._requests.canary(task),
+            self._requests.canary(endpoint),
             _backoff_delays(),
             monotonic(),
             0,
@@ -114,7 +115,7 @@ class RetryingRowSender:
             await asyncio.sleep(next(delays))
         return None
 
-    async def _check_settings(self, task: BatchTask, failure: RowError) -> None:
+    async def _check_settings(self, endpoint: BatchEndpoint, failure: RowError) -> None:
         """Stop the job if a canary is refused with the same error as the row."""
         fields = self._requests.settings.fields
         if failure.code == "weight_version_unavailable" and "weight_version" in fields:
@@ -122,10 +123,10 @@ class RetryingRowSender:
         # Send one canary for each kind of refusal. Fields that `--set` lacks count as one kind,
         # since each row may have its own.
         field = re.split(r"[.\[]", failure.param or "")[0]
-        kind = task, failure.code, field if field in fields else ""
+        kind = endpoint, failure.code, field if field in fields else ""
         async with self._canary_lock:
             if kind not in self._canary_errors:
-                self._canary_errors[kind] = await self._send_canary(task)
+                self._canary_errors[kind] = await self._send_canary(endpoint)
             canary_error = self._canary_errors[kind]
         # A max_tokens that fits no prompt is reported with each prompt's own length.
         none_fits = canary_error and canary_error.code == failure.code == "context_length_exceeded"

@@ -8,6 +8,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, TextIO
 
+from tokenport.batch.input.readers.code_fences import FENCE
 from tokenport.batch.input.readers.plain_text import nonblank_lines, open_text
 from tokenport.batch.input.rows import InputRow, NonFinite, encode
 from tokenport.batch.settings import BatchError
@@ -48,13 +49,13 @@ class _JsonRowParser:
         return members
 
 
-def read_json_lines(path: Path) -> Iterator[InputRow]:
-    if next(nonblank_lines(path), "").strip() in ("[", "{", "[{"):
+def read_json_lines(path: Path, as_typed: bool = True) -> Iterator[InputRow]:
+    if next(nonblank_lines(path, as_typed), "").strip() in ("[", "{", "[{"):
         # This is indented JSON with the wrong suffix, in which no single line is a row.
         yield from read_json(path)
         return
     parser = _JsonRowParser()
-    for line in nonblank_lines(path):
+    for line in nonblank_lines(path, as_typed):
         text = line.strip()
         try:
             row, end = parser.parse(text)
@@ -98,6 +99,8 @@ class _JsonValueStream:
             space = _SPACE.match(self._text, self._at)
             assert space
             self._at = space.end()
+            if self._text.startswith(("`", "~"), self._at) and self._skip_fence():
+                continue
             if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
 
@@ -126,6 +129,13 @@ class _JsonValueStream:
     def error_here(self, cause: str) -> BatchError:
         line = self._line + self._text.count("\n", 0, self._at)
         return BatchError(f"{self._path}:{line}: not valid JSON: {cause}.")
+
+    def _skip_fence(self) -> bool:
+        while self._text.find("\n", self._at) < 0 and self._read_more():
+            pass
+        if fence := FENCE.match(self._text, self._at):
+            self._at = fence.end()
+        return fence is not None
 
     def _near_the_edge(self, position: int) -> bool:
         return len(self._text) - position < _EDGE

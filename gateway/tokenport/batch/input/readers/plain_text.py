@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
+from tokenport.batch.input.readers.code_fences import between_fences, is_fence
 from tokenport.batch.input.rows import InputRow
 from tokenport.batch.settings import BatchError
 
@@ -53,13 +54,22 @@ def check_text(path: Path) -> None:
             raise BatchError(f"{path}: {problem}. Save it as UTF-8.") from None
 
 
-def nonblank_lines(path: Path) -> Iterator[str]:
+def nonblank_lines(path: Path, as_typed: bool = False) -> Iterator[str]:
+    """Yield the lines that are not blank. With `as_typed`, code fences are left out too."""
+    return (text for _, text in _numbered_lines(path) if not (as_typed and is_fence(text)))
+
+
+def _numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
     with open_text(path) as file:
-        for line in file:
+        for number, line in enumerate(file, 1):
             # Concatenated files keep their byte-order marks.
             if (text := line.removeprefix("\ufeff").removesuffix("\n")).strip():
-                yield text
+                yield number, text
 
 
-def read_lines(path: Path) -> Iterator[InputRow]:
-    return map(InputRow, nonblank_lines(path))
+def read_lines(path: Path, as_typed: bool = True) -> Iterator[InputRow]:
+    rows = (
+        (number, None if as_typed and is_fence(text) else InputRow(text))
+        for number, text in _numbered_lines(path)
+    )
+    return between_fences(path, rows)

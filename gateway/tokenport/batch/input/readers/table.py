@@ -8,7 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import TextIO
 
+from tokenport.batch.input.readers.code_fences import between_fences, is_fence
 from tokenport.batch.input.readers.plain_text import nonblank_lines, open_text
 from tokenport.batch.input.rows import DEFAULT_COLUMNS, InputRow, fold, listed
 from tokenport.batch.settings import BatchError
@@ -18,6 +20,7 @@ _DELIMITERS = ",;\t|"
 _STATED_DELIMITER = re.compile(f"sep=([{_DELIMITERS}])")
 _EVERYDAY_WORDS = {"text", "input"}
 """The default column names that could just as well be a cell's value."""
+_MARKDOWN_RULE = re.compile(r"\s*:?-+:?\s*")
 _ROWS_TO_SEARCH = 30
 _LONGEST_CELL = 2**26
 
@@ -29,6 +32,7 @@ class _TableRecord:
     line: int
     cells: list[str]
     delimiter: str
+    is_fence: bool = False
 
     @property
     def width(self) -> int:
@@ -40,20 +44,42 @@ class _TableRecord:
         return set(map(fold, self.cells)) & ({fold(column)} if column else set(DEFAULT_COLUMNS))
 
 
-def read_table(path: Path, column: str | None, note: Callable[[str], None]) -> Iterator[InputRow]:
+def read_table(
+    path: Path, column: str | None, note: Callable[[str], None], as_typed: bool = True
+) -> Iterator[InputRow]:
+    """Yield a table's rows. `as_typed` allows for fences, Markdown and a lone column's commas."""
+    return between_fences(path, _numbered_rows(path, column, note, as_typed))
+
+
+def _numbered_rows(
+    path: Path, column: str | None, note: Callable[[str], None], as_typed: bool
+) -> Iterator[tuple[int, InputRow | None]]:
     csv.field_size_limit(_LONGEST_CELL)
-    if not any(line.strip(f"{_DELIMITERS} ") for line in nonblank_lines(path)):
+    if not any(line.strip(f"{_DELIMITERS} ") for line in nonblank_lines(path, as_typed)):
         return
-    header = _find_header(path, column)
+    header = _find_header(path, column, as_typed)
     names = _without_empty_end([name.strip() for name in header.cells])
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise BatchError(f"{path}:{header.line}: the header has {listed(twice)} more than once")
     is_spaced = len(names) > 1 and all(cell[:1] == " " for cell in header.cells[1 : len(names)])
-    for record in _records(path, header.delimiter, is_spaced):
-        if record.line < header.line:
+    whole_below = header.line if as_typed and len(header.cells) == 1 else None
+    is_markdown = False
+    for record in _records(path, header.delimiter, is_spaced, whole_below=whole_below):
+        if as_typed and record.is_fence:
+            yield record.line, None
+        elif as_typed and record.line == header.line + 1 and _is_markdown_rule(record):
+            is_markdown = True
+        elif record.line < header.line:
             note(f"{path}:{record.line}: skipped, as it is above the header")
         elif record.line > header.line:
-            yield _row(names, record.cells)
+            cells = [cell.strip() for cell in record.cells] if is_markdown else record.cells
+            yield record.line, _row(names, cells)
+
+
+def _is_markdown_rule(record: _TableRecord) -> bool:
+    """Return whether a record is the `|---|---|` under the header of a Markdown table."""
+    is_piped = record.delimiter == "|" and len(record.cells) > 1
+    return is_piped and all(_MARKDOWN_RULE.fullmatch(cell) for cell in record.cells if cell.strip())
 
 
 def has_tabbed_header(path: Path, column: str | None) -> bool:
@@ -83,16 +109,34 @@ def _without_empty_end(cells: list[str]) -> list[str]:
 
 
 def _records(
-    path: Path, delimiter: str, is_spaced: bool = False, strict: bool = True
+    path: Path,
+    delimiter: str,
+    is_spaced: bool = False,
+    strict: bool = True,
+    whole_below: int | None = None,
 ) -> Iterator[_TableRecord]:
+    """Yield the records. Below the line `whole_below`, a line without quotes is one cell."""
+    line, first_text = 1, ""
+
+    def lines(file: TextIO) -> Iterator[str]:
+        nonlocal first_text
+        for number, text in enumerate(file, 1):
+            # Any other line goes on with a quoted cell.
+            if number == line:
+                first_text = text
+                if whole_below and number > whole_below:
+                    text = _as_one_cell(text, delimiter)
+            yield text
+
     with open_text(path) as file:
         # Parse strictly, or a stray quote would swallow the rows after it unnoticed.
-        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=is_spaced, strict=strict)
-        line = 1
+        reader = csv.reader(
+            lines(file), delimiter=delimiter, skipinitialspace=is_spaced, strict=strict
+        )
         try:
             for cells in reader:
                 if any(map(str.strip, cells)):
-                    yield _TableRecord(line, cells, delimiter)
+                    yield _TableRecord(line, cells, delimiter, is_fence(first_text))
                 line = reader.line_num + 1
         except csv.Error as error:
             raise BatchError(
@@ -101,20 +145,27 @@ def _records(
             ) from None
 
 
-def _first_records(path: Path, delimiter: str) -> list[_TableRecord]:
+def _as_one_cell(line: str, delimiter: str) -> str:
+    text = line.removesuffix("\n")
+    if text.startswith('"') or not text.strip(f"{delimiter} "):
+        return line
+    return '"' + text.replace('"', '""') + '"\n'
+
+
+def _first_records(path: Path, delimiter: str, as_typed: bool) -> list[_TableRecord]:
     records: list[_TableRecord] = []
     # Under the wrong delimiter, a quote may never close.
     with suppress(BatchError):
         records.extend(islice(_records(path, delimiter, strict=False), _ROWS_TO_SEARCH))
-    return records
+    return [record for record in records if not (as_typed and record.is_fence)]
 
 
-def _find_header(path: Path, column: str | None) -> _TableRecord:
+def _find_header(path: Path, column: str | None, as_typed: bool) -> _TableRecord:
     # A header of one cell shows no delimiter, and then the file's name decides.
     delimiters = _DELIMITERS if path.suffix.lower() == ".csv" else f"\t{_DELIMITERS}"
-    if stated := _STATED_DELIMITER.fullmatch(next(nonblank_lines(path))):
+    if stated := _STATED_DELIMITER.fullmatch(next(nonblank_lines(path, as_typed))):
         delimiters = stated[1]
-    heads = {delimiter: _first_records(path, delimiter) for delimiter in delimiters}
+    heads = {delimiter: _first_records(path, delimiter, as_typed) for delimiter in delimiters}
     records = [record for head in heads.values() for record in head]
     named = [record for record in records if record.names(column)]
     if not named:
