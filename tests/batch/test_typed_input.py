@@ -61,6 +61,20 @@ def test_a_line_under_a_lone_column_is_one_prompt(job, scripted, name):
     typed = ["Hello, world", "Dear Ann,", 'Say,"hi", twice', 'a,"b', "a;b\tc|d", "1,5"]
     job.write("\n".join(["prompt", *typed, '"One, ""two""\nthree, four"', ""]), name)
     assert sent(job, scripted) == [*typed, 'One, "two"\nthree, four']
+    assert "each line is read as one cell" in job.run("--set=max_tokens=1").stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("a.json", '// Mine\n["a"]', "a.json:1: not valid JSON: JSON has no comments"),
+        ("a.json", '["a",\n]', "a.json:2: not valid JSON: remove the comma before ']'"),
+        ("a.jsonl", '{"prompt": "a", }', "remove the comma before '}'"),
+        ("a.jsonl", '{"method": "GET", "url": "/embeddings", "body": {}}', "method is 'GET'"),
+    ],
+)
+def test_a_slip_of_the_hand_is_named(job, name, text, words):
+    assert words in job.write(text, name).stopped()
 
 
 def test_quoted_cells_under_a_lone_column_are_not_joined(job):

@@ -69,6 +69,8 @@ def run_job(
                 note(f"loading {settings.model}")
             progress = ProgressReporter(console, journal, scan.rows)
             _BatchRun(source, scan, journal, progress, concurrency).run(rows, gateway, note)
+        # A table must not outlast a power cut that takes its journal's last lines.
+        journal.sync()
         output.write_table()
         return journal
 

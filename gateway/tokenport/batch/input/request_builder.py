@@ -115,8 +115,10 @@ class RowRequestBuilder:
             raise BadRow(f"The url {shorten(route)!r} is not one of {listed(BY_PATH)}.")
         if settings.task not in (None, endpoint.task):
             raise BadRow(f"The url is {route}, but --task is {settings.task}.")
-        if str(line.get("method", "POST")).upper() != "POST" or body.get("stream"):
-            raise BadRow("A batch line must be a POST that does not stream.")
+        if str(method := line.get("method", "POST")).strip().upper() != "POST":
+            raise BadRow(f"The method is {shorten(repr(method))}, and must be 'POST'.")
+        if body.get("stream"):
+            raise BadRow("The body asks for a stream, but a batch writes whole results.")
         if settings.continuation_column is not None:
             raise BadRow("A batch line is a whole request, and takes no --continuation-column.")
         if not settings.model_is_given and (named := body.get("model")) not in (

@@ -166,7 +166,6 @@ def open_journal(path: Path) -> Iterator[Journal]:
             if not existed and not os.fstat(file.fileno()).st_size:
                 path.resolve().unlink(missing_ok=True)
             raise
-        journal.sync()
 
 
 def _lock(file: FileIO, path: Path) -> None:

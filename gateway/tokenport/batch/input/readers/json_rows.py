@@ -150,6 +150,11 @@ class _JsonValueStream:
 
 def _cause(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
+        before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+        if rest.startswith(("//", "/*", "#")):
+            return "JSON has no comments"
+        if before.endswith(",") and rest.startswith(("]", "}")):
+            return f"remove the comma before '{rest[0]}'"
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
         return cause[0].lower() + cause[1:]
     return (

@@ -32,7 +32,8 @@ class _TableRecord:
     line: int
     cells: list[str]
     delimiter: str
-    is_fence: bool = False
+    first_text: str = ""
+    """Its first line as the file has it."""
 
     @property
     def width(self) -> int:
@@ -65,13 +66,15 @@ def _numbered_rows(
     whole_below = header.line if as_typed and len(header.cells) == 1 else None
     is_markdown = False
     for record in _records(path, header.delimiter, is_spaced, whole_below=whole_below):
-        if as_typed and record.is_fence:
+        if as_typed and is_fence(record.first_text):
             yield record.line, None
         elif as_typed and record.line == header.line + 1 and _is_markdown_rule(record):
             is_markdown = True
         elif record.line < header.line:
             note(f"{path}:{record.line}: skipped, as it is above the header")
         elif record.line > header.line:
+            if whole_below and header.delimiter in record.first_text.partition('"')[0]:
+                note(f"{path}: the header has one column, so each line is read as one cell")
             cells = [cell.strip() for cell in record.cells] if is_markdown else record.cells
             yield record.line, _row(names, cells)
 
@@ -136,7 +139,7 @@ def _records(
         try:
             for cells in reader:
                 if any(map(str.strip, cells)):
-                    yield _TableRecord(line, cells, delimiter, is_fence(first_text))
+                    yield _TableRecord(line, cells, delimiter, first_text)
                 line = reader.line_num + 1
         except csv.Error as error:
             raise BatchError(
@@ -157,7 +160,7 @@ def _first_records(path: Path, delimiter: str, as_typed: bool) -> list[_TableRec
     # Under the wrong delimiter, a quote may never close.
     with suppress(BatchError):
         records.extend(islice(_records(path, delimiter, strict=False), _ROWS_TO_SEARCH))
-    return [record for record in records if not (as_typed and record.is_fence)]
+    return [record for record in records if not (as_typed and is_fence(record.first_text))]
 
 
 def _find_header(path: Path, column: str | None, as_typed: bool) -> _TableRecord:
