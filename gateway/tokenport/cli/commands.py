@@ -7,6 +7,7 @@ import typer
 
 from tokenport.cli.batch import batch
 from tokenport.cli.check import check
+from tokenport.cli.perplexity import perplexity
 from tokenport.cli.serve import serve
 from tokenport.cli.verify import verify
 
@@ -38,3 +39,4 @@ app.command()(serve)
 app.command()(check)
 app.command()(verify)
 app.command()(batch)
+app.command()(perplexity)

@@ -1,5 +1,6 @@
 """A client for trainers. It imports neither torch nor any part of the server."""
 
+from tokenport.client.alternatives import ScoredTokens
 from tokenport.client.asynchronous import AsyncClient
 from tokenport.client.conversation import AsyncConversation, Conversation
 from tokenport.client.experience import (
@@ -9,6 +10,7 @@ from tokenport.client.experience import (
 )
 from tokenport.client.gateway_calls import GatewayError
 from tokenport.client.recorded_session import AsyncSession, Session
+from tokenport.client.rolling_scores import Perplexity
 from tokenport.client.synchronous import Client
 
 __all__ = [
@@ -19,6 +21,8 @@ __all__ = [
     "Conversation",
     "Experience",
     "GatewayError",
+    "Perplexity",
+    "ScoredTokens",
     "Session",
     "convert_api_output_to_experience",
     "extract_logprobs",

@@ -7,8 +7,6 @@ from itertools import count
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import httpx
-import numpy as np
-from numpy.typing import NDArray
 
 from tokenport.client.base_client import HTTP_SETTINGS, BaseClient
 from tokenport.client.experience import Experience, Json
@@ -22,6 +20,7 @@ from tokenport.client.gateway_calls import (
     retry_delay,
 )
 from tokenport.client.recorded_session import AsyncSession
+from tokenport.client.rolling_scores import OnProgress, Perplexity, RollingScorer
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
@@ -40,13 +39,32 @@ class AsyncClient(BaseClient):
     async def chat(self, messages: Sequence[Any], **sampling: Any) -> list[Experience]:
         return self._record(await self._run(self._calls.chat(messages, sampling)))
 
-    async def logprobs(self, tokens: Any, temperature: float = 1.0) -> NDArray[np.float32]:
-        return await self._run(self._calls.logprobs(tokens, temperature))
+    async def logprobs(
+        self, tokens: Any, temperature: float = 1.0, top_logprobs: int | None = None
+    ) -> Any:
+        return await self._run(self._calls.logprobs(tokens, temperature, top_logprobs))
+
+    async def perplexity(
+        self,
+        text: str | Sequence[str],
+        *,
+        window: int | None = None,
+        stride: int | None = None,
+        batch_size: int = 8,
+        add_special_tokens: bool = False,
+        on_progress: OnProgress | None = None,
+    ) -> Perplexity:
+        settings = window, stride, batch_size, add_special_tokens, on_progress
+        return await self._run(RollingScorer(self._calls, *settings).perplexity(text))
 
     async def convert_messages_to_experience(
-        self, messages: Sequence[Any], tools: Sequence[Json] | None = None, temperature: float = 1.0
+        self,
+        messages: Sequence[Any],
+        tools: Sequence[Json] | None = None,
+        temperature: float = 1.0,
+        top_logprobs: int = 0,
     ) -> Experience:
-        return await self._run(self._calls.score(messages, tools, temperature))
+        return await self._run(self._calls.score(messages, tools, temperature, top_logprobs))
 
     @property
     def model_version(self) -> Awaitable[int | str]:

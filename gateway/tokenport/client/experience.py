@@ -1,12 +1,15 @@
 """The `Experience` type, and its conversion from the gateway's replies."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from importlib import import_module
+from itertools import zip_longest
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tokenport.client import alternatives
 
 Json = dict[str, Any]
 
@@ -33,24 +36,37 @@ class Experience:
     """The model's name as the request gave it, including any LoRA adapter."""
     message: Json | None = None
     """A chat's reply, with its token ids, to append to the messages for the next turn."""
+    top_logprobs: NDArray[np.float32] | None = None
+    """If alternatives were requested, a row of their logprobs for each token after the prompt."""
+    top_token_ids: NDArray[np.int64] | None = None
+    """Their ids. Where a row has no alternative, the id is -1 and the logprob -9999."""
+    top_tokens: list[list[str]] | None = None
+    """Their spellings, in place of the ids, from a reply without `return_tokens_as_token_ids`."""
+
+    def __setstate__(self, state: list[Any]) -> None:
+        # A pickle from an earlier release lacks the last fields.
+        for field, value in zip_longest(fields(self), state):
+            object.__setattr__(self, field.name, value)
 
     def to_torch(self, device: Any = None) -> Self:
-        """Return a copy with torch tensors in place of the three arrays."""
+        """Return a copy with torch tensors in place of the arrays."""
         torch = import_module("torch")
-        names = ("tokens", "logprobs", "action_mask")
+        arrays = ("tokens", "logprobs", "action_mask", "top_logprobs", "top_token_ids")
+        names = [name for name in arrays if getattr(self, name) is not None]
         return replace(
             self, **{name: torch.as_tensor(getattr(self, name), device=device) for name in names}
         )
 
 
-def convert_api_output_to_experience(reply: Any) -> list[Experience]:
+def convert_api_output_to_experience(reply: Any, top_logprobs: int = 0) -> list[Experience]:
     """Return an experience for each choice of a chat or completions reply.
 
     The reply is the SDK's object or plain JSON. The request must have had `return_token_ids` and
-    `logprobs`, and must not have had `echo`.
+    `logprobs`, and must not have had `echo`. A reply of completions does not say how many
+    alternatives were requested, so give that number as `top_logprobs` to keep them.
     """
     whole = _plain(reply)
-    return [from_choice(choice, whole) for choice in whole["choices"]]
+    return [from_choice(choice, whole, top_logprobs) for choice in whole["choices"]]
 
 
 def extract_logprobs(choice: Any) -> NDArray[np.float32]:
@@ -62,7 +78,7 @@ def extract_logprobs(choice: Any) -> NDArray[np.float32]:
     return np.array(values, dtype=np.float32)
 
 
-def from_choice(choice: Json, reply: Json) -> Experience:
+def from_choice(choice: Json, reply: Json, top_logprobs: int = 0) -> Experience:
     # The prompt is described in each choice of completions, and beside the choices of a chat.
     described = reply if choice.get("prompt_token_ids") is None else choice
     prompt, ids = described.get("prompt_token_ids"), choice.get("token_ids")
@@ -84,10 +100,11 @@ def from_choice(choice: Json, reply: Json) -> Experience:
         weight_version=None if choice.get("weight_versions") else choice.get("weight_version"),
         model=reply.get("model"),
         message=message,
+        **alternatives.of_choice(choice, top_logprobs),
     )
 
 
-def from_scores(scored: Json) -> Experience:
+def from_scores(scored: Json, top_logprobs: int) -> Experience:
     """Build an experience, without its texts, from a conversation scored by /v1/logprobs."""
     if 1 not in (mask := scored["mask"]):
         raise ValueError("The messages hold nothing that the assistant said.")
@@ -98,6 +115,7 @@ def from_scores(scored: Json) -> Experience:
         logprobs=np.array(scored["logprobs"][start:], dtype=np.float32),
         action_mask=np.array(mask[start:], dtype=np.bool_),
         weight_version=scored["weight_version"],
+        **(alternatives.of_scores(scored, start, top_logprobs) if top_logprobs else {}),
     )
 
 
@@ -139,7 +157,21 @@ def join_turns(turns: Sequence[Experience]) -> Experience:
         prompt_text=first.prompt_text,
         weight_version=last.weight_version if is_one_version else None,
         model=last.model if is_one_model else None,
+        top_logprobs=_join_rows(turns, "top_logprobs", alternatives.MINUS_INFINITY),
+        top_token_ids=_join_rows(turns, "top_token_ids", alternatives.NO_TOKEN),
     )
+
+
+def _join_rows(turns: Sequence[Experience], name: str, filler: float) -> NDArray[Any] | None:
+    """Join the turns' alternatives, with `filler` between turns and in those that have none."""
+    given = [(turn, rows) for turn in turns if (rows := getattr(turn, name)) is not None]
+    if not given:
+        return None
+    shape = len(turns[-1].tokens), max(rows.shape[1] for _, rows in given)
+    joined = np.full(shape, filler, given[0][1].dtype)
+    for turn, rows in given:
+        joined[turn.prompt_length : len(turn.tokens), : rows.shape[1]] = rows
+    return joined[turns[0].prompt_length :]
 
 
 def plain_messages(messages: Sequence[Any]) -> list[Json]:

@@ -14,6 +14,7 @@ import httpx
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenport.client.alternatives import ScoredTokens, of_scores
 from tokenport.client.experience import (
     Experience,
     Json,
@@ -97,9 +98,12 @@ class GatewayCalls:
     def generate(self, prompts: Prompts, sampling: Json) -> Call[list[Experience]]:
         if not isinstance(prompts, str) and len(prompts) == 0:
             return []
-        fields = {"prompt": _jsonable(prompts), "logprobs": 0}
-        reply = yield self._post("/v1/completions", _experience_body(fields, sampling))
-        return convert_api_output_to_experience(reply)
+        count, sampling = _split_off_alternatives(sampling)
+        fields = {"prompt": _jsonable(prompts), "logprobs": count}
+        reply = yield self.post("/v1/completions", _experience_body(fields, sampling))
+        # Chosen ids take the place of the likeliest, and the sampled token comes with them.
+        chosen = _jsonable(sampling.get("logprob_token_ids"))
+        return convert_api_output_to_experience(reply, len(chosen) + 1 if chosen else count)
 
     def chat(self, messages: Sequence[Any], sampling: Json) -> Call[list[Experience]]:
         given, turns, model = (
@@ -107,8 +111,10 @@ class GatewayCalls:
             self._turns,
             sampling.get("model", self._model),
         )
+        count, sampling = _split_off_alternatives(sampling)
         fields = {"messages": turns.with_ids(model, given) if turns else given, "logprobs": True}
-        reply = yield self._post("/v1/chat/completions", _experience_body(fields, sampling))
+        fields["top_logprobs"] = count
+        reply = yield self.post("/v1/chat/completions", _experience_body(fields, sampling))
         experiences = convert_api_output_to_experience(reply)
         if turns:
             turns.remember(model, given, experiences)
@@ -131,21 +137,32 @@ class GatewayCalls:
     def delete_session(self, session: str) -> Call[None]:
         yield ClientRequest("DELETE", f"/sessions/{session}", None, self._api_key)
 
-    def logprobs(self, tokens: Any, temperature: float) -> Call[NDArray[np.float32]]:
-        ids = _jsonable(tokens)
-        if not (ids and isinstance(ids, list) and all(type(each) is int for each in ids)):
-            raise ValueError("tokens should be one sequence of token ids, and not empty.")
-        reply = yield self._post("/v1/logprobs", {"prompt": ids, "temperature": temperature})
-        return np.array(reply["data"][0]["logprobs"][1:], dtype=np.float32)
+    def logprobs(self, tokens: Any, temperature: float, top_logprobs: int | None) -> Call[Any]:
+        given = _jsonable(tokens)
+        is_batch = not _is_ids(given)
+        if is_batch and not (given and isinstance(given, list) and all(map(_is_ids, given))):
+            raise ValueError(
+                "tokens should be a sequence of token ids or a list of such, not empty."
+            )
+        count = _jsonable(top_logprobs)
+        fields = {"prompt": given, "temperature": temperature, "top_logprobs": count}
+        reply = yield self.post("/v1/logprobs", fields)
+        results = [_scored_tokens(each, count) for each in reply["data"]]
+        return results if is_batch else results[0]
 
     def score(
-        self, messages: Sequence[Any], tools: Sequence[Json] | None, temperature: float
+        self, messages: Sequence[Any], tools: Sequence[Json] | None, temperature: float, top: int
     ) -> Call[Experience]:
         given = plain_messages(messages)
-        fields = {"messages": given, "tools": tools, "temperature": temperature}
-        scored = from_scores((yield self._post("/v1/logprobs", fields))["data"][0])
+        fields = {
+            "messages": given,
+            "tools": tools,
+            "temperature": temperature,
+            "top_logprobs": top,
+        }
+        scored = from_scores((yield self.post("/v1/logprobs", fields))["data"][0], top)
         prompt = scored.tokens[: scored.prompt_length].tolist()
-        text = (yield self._post("/detokenize", {"tokens": prompt}))["prompt"]
+        text = (yield self.post("/detokenize", {"tokens": prompt}))["prompt"]
         said = next(each for each in reversed(given) if each["role"] == "assistant").get("content")
         if isinstance(said, list):
             said = "\n".join(part.get("text", "") for part in said)
@@ -174,8 +191,34 @@ class GatewayCalls:
                 warnings.warn(problem, RuntimeWarning, stacklevel=4)
         return reply
 
-    def _post(self, path: str, fields: Json) -> ClientRequest:
+    def post(self, path: str, fields: Json) -> ClientRequest:
         return ClientRequest("POST", path, {"model": self._model, **fields}, self._api_key)
+
+
+def _split_off_alternatives(sampling: Json) -> tuple[int, Json]:
+    """Return the number of alternatives, under either route's name for it, and the other fields."""
+    rest = dict(sampling)
+    given = [_jsonable(rest.pop(name, None)) for name in ("logprobs", "top_logprobs")]
+    counts = [each for each in given if each is not None and not isinstance(each, bool)]
+    if any(counts) and counts[0] != counts[-1]:
+        raise ValueError("logprobs and top_logprobs both count alternatives; give only one.")
+    count = counts[0] if counts else 0
+    if count or rest.get("logprob_token_ids") is not None:
+        # Only then does a reply give the ids of its alternatives.
+        rest["return_tokens_as_token_ids"] = True
+    return count, rest
+
+
+def _scored_tokens(scored: Json, count: int | None) -> NDArray[np.float32] | ScoredTokens:
+    logprobs = np.array(scored["logprobs"][1:], dtype=np.float32)
+    if count is None:
+        return logprobs
+    top = of_scores(scored, 1, count)
+    return ScoredTokens(logprobs, weight_version=scored["weight_version"], **top)
+
+
+def _is_ids(value: Any) -> bool:
+    return bool(value) and isinstance(value, list) and all(type(each) is int for each in value)
 
 
 def _experience_body(fields: Json, sampling: Json) -> Json:

@@ -7,8 +7,6 @@ from itertools import count
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import httpx
-import numpy as np
-from numpy.typing import NDArray
 
 from tokenport.client.base_client import HTTP_SETTINGS, BaseClient
 from tokenport.client.experience import Experience, Json
@@ -22,6 +20,7 @@ from tokenport.client.gateway_calls import (
     retry_delay,
 )
 from tokenport.client.recorded_session import Session
+from tokenport.client.rolling_scores import OnProgress, Perplexity, RollingScorer
 
 if TYPE_CHECKING:
     from openai import OpenAI
@@ -40,15 +39,43 @@ class Client(BaseClient):
         """Return `n` replies to the messages, with any field of /v1/chat/completions."""
         return self._record(self._run(self._calls.chat(messages, sampling)))
 
-    def logprobs(self, tokens: Any, temperature: float = 1.0) -> NDArray[np.float32]:
-        """Return the logprob of each token but the first, given the tokens before it."""
-        return self._run(self._calls.logprobs(tokens, temperature))
+    def logprobs(
+        self, tokens: Any, temperature: float = 1.0, top_logprobs: int | None = None
+    ) -> Any:
+        """Return the logprob of each token but the first, given the tokens before it.
+
+        The result is an array, or with `top_logprobs` a `ScoredTokens`. A batch of sequences gives
+        a list of those.
+        """
+        return self._run(self._calls.logprobs(tokens, temperature, top_logprobs))
+
+    def perplexity(
+        self,
+        text: str | Sequence[str],
+        *,
+        window: int | None = None,
+        stride: int | None = None,
+        batch_size: int = 8,
+        add_special_tokens: bool = False,
+        on_progress: OnProgress | None = None,
+    ) -> Perplexity:
+        """Score a text of any length, or several as one corpus, by sliding windows.
+
+        The model reads `window` tokens at once, and each window scores `stride` new ones.
+        `on_progress` is called with the number of tokens scored so far, and their total.
+        """
+        settings = window, stride, batch_size, add_special_tokens, on_progress
+        return self._run(RollingScorer(self._calls, *settings).perplexity(text))
 
     def convert_messages_to_experience(
-        self, messages: Sequence[Any], tools: Sequence[Json] | None = None, temperature: float = 1.0
+        self,
+        messages: Sequence[Any],
+        tools: Sequence[Json] | None = None,
+        temperature: float = 1.0,
+        top_logprobs: int = 0,
     ) -> Experience:
         """Score a conversation under the current weights. The assistant's turns are the actions."""
-        return self._run(self._calls.score(messages, tools, temperature))
+        return self._run(self._calls.score(messages, tools, temperature, top_logprobs))
 
     @property
     def model_version(self) -> int | str:
