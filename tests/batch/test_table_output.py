@@ -13,7 +13,7 @@ from tests.support.parts import SMOL
 from tests.support.references.forward_pass import tokenizer
 from tokenport.batch.output import parquet_writer
 from tokenport.batch.output.output_file import OutputFile
-from tokenport.batch.settings import OutputFormat
+from tokenport.batch.settings import BatchFormat
 
 each_format = pytest.mark.parametrize("form", ["csv", "parquet"])
 
@@ -148,7 +148,7 @@ def test_the_memory_for_writing_a_table_does_not_grow_with_its_rows(tmp_path, mo
     monkeypatch.setattr(parquet_writer, "_GROUP_BYTES", 2**16)
 
     def peak(rows):
-        output = OutputFile(tmp_path / f"{rows}.{form}", OutputFormat(form))
+        output = OutputFile(tmp_path / f"{rows}.{form}", BatchFormat(form))
         line = {"index": 0, "input": "word " * 200, "output": {"text": "a"}}
         output.journal_path.write_text(f"{json.dumps(line)}\n" * rows)
         tracemalloc.start()

@@ -24,7 +24,7 @@ class BatchTask(StrEnum):
     EMBED = "embed"
 
 
-class OutputFormat(StrEnum):
+class BatchFormat(StrEnum):
     JSONL = "jsonl"
     CSV = "csv"
     PARQUET = "parquet"

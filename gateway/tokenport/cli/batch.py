@@ -7,9 +7,9 @@ import typer
 
 from tokenport.batch.settings import (
     BatchError,
+    BatchFormat,
     BatchSettings,
     BatchTask,
-    OutputFormat,
     parse_fields,
 )
 from tokenport.cli.error_exit import fail
@@ -49,8 +49,8 @@ def batch(
         typer.Option("--set", metavar="KEY=VALUE", help="A request field; repeatable."),
     ] = None,
     output_format: Annotated[
-        OutputFormat, typer.Option("--format", help="Of OUTPUT, whatever its name.")
-    ] = OutputFormat.JSONL,
+        BatchFormat, typer.Option("--format", help="Of OUTPUT, whatever its name.")
+    ] = BatchFormat.JSONL,
     concurrency: Annotated[int, typer.Option(min=1, max=4096, help="Requests at once.")] = 32,
     api_key: Annotated[
         str | None, typer.Option(envvar="TOKENPORT_API_KEY", help="If the gateway has api_keys.")

@@ -1,6 +1,6 @@
 """A client for trainers. It imports neither torch nor any part of the server."""
 
-from tokenport.client.alternatives import ScoredTokens
+from tokenport.client.alternatives import SequenceLogprobs
 from tokenport.client.asynchronous import AsyncClient
 from tokenport.client.conversation import AsyncConversation, Conversation
 from tokenport.client.experience import (
@@ -22,7 +22,7 @@ __all__ = [
     "Experience",
     "GatewayError",
     "Perplexity",
-    "ScoredTokens",
+    "SequenceLogprobs",
     "Session",
     "convert_api_output_to_experience",
     "extract_logprobs",

@@ -15,7 +15,7 @@ _ID_SPELLING = re.compile(r"token_id:([0-9]+)")
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class ScoredTokens:
+class SequenceLogprobs:
     """The logprob of each token of a sequence but the first, with its alternatives."""
 
     logprobs: NDArray[np.float32]

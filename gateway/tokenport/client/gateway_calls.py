@@ -14,7 +14,7 @@ import httpx
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenport.client.alternatives import ScoredTokens, of_scores
+from tokenport.client.alternatives import SequenceLogprobs, of_scores
 from tokenport.client.experience import (
     Experience,
     Json,
@@ -209,12 +209,12 @@ def _split_off_alternatives(sampling: Json) -> tuple[int, Json]:
     return count, rest
 
 
-def _scored_tokens(scored: Json, count: int | None) -> NDArray[np.float32] | ScoredTokens:
+def _scored_tokens(scored: Json, count: int | None) -> NDArray[np.float32] | SequenceLogprobs:
     logprobs = np.array(scored["logprobs"][1:], dtype=np.float32)
     if count is None:
         return logprobs
     top = of_scores(scored, 1, count)
-    return ScoredTokens(logprobs, weight_version=scored["weight_version"], **top)
+    return SequenceLogprobs(logprobs, weight_version=scored["weight_version"], **top)
 
 
 def _is_ids(value: Any) -> bool:

@@ -9,18 +9,18 @@ from pathlib import Path
 
 from tokenport.batch.output.csv_writer import write_csv
 from tokenport.batch.output.table_cells import JournalTable
-from tokenport.batch.settings import BatchError, OutputFormat
+from tokenport.batch.settings import BatchError, BatchFormat
 from tokenport_adapters.errors import LoadError
 from tokenport_adapters.registry import require_extra
 
 _FORMAT_BY_SUFFIX = {
-    **dict.fromkeys((".jsonl", ".ndjson"), OutputFormat.JSONL),
-    **dict.fromkeys((".parquet", ".pq"), OutputFormat.PARQUET),
-    ".csv": OutputFormat.CSV,
+    **dict.fromkeys((".jsonl", ".ndjson"), BatchFormat.JSONL),
+    **dict.fromkeys((".parquet", ".pq"), BatchFormat.PARQUET),
+    ".csv": BatchFormat.CSV,
     # These names promise a format that is never written.
     **dict.fromkeys((".json", ".tsv", ".xls", ".xlsx", ".ods", ".arrow", ".gz", ".zip", ".zst")),
 }
-_TITLES = {OutputFormat.JSONL: "JSON Lines", OutputFormat.CSV: "CSV"}
+_TITLES = {BatchFormat.JSONL: "JSON Lines", BatchFormat.CSV: "CSV"}
 
 
 def table_journal_path(table: Path) -> Path:
@@ -32,19 +32,19 @@ class OutputFile:
     """A job's output. A table is written whole at the end, since its columns depend on all rows."""
 
     path: Path
-    format: OutputFormat
+    format: BatchFormat
 
     def __post_init__(self) -> None:
         if self.path.exists() and not self.path.is_file():
             raise BatchError(
                 f"{self.path} must be a plain file, as the job reads it again to resume"
             )
-        if self.format is OutputFormat.PARQUET:
+        if self.format is BatchFormat.PARQUET:
             require_parquet(self.path)
 
     @property
     def is_table(self) -> bool:
-        return self.format is not OutputFormat.JSONL
+        return self.format is not BatchFormat.JSONL
 
     @property
     def journal_path(self) -> Path:
@@ -95,7 +95,7 @@ class OutputFile:
         target, table = self.path.resolve(), JournalTable.of(self.journal_path)
         draft = target.with_name(f".{target.name}.draft")
         try:
-            if self.format is OutputFormat.CSV:
+            if self.format is BatchFormat.CSV:
                 write_csv(table, draft)
             else:
                 from tokenport.batch.output.parquet_writer import write_parquet
