@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.engines.scripted import FOREVER, TOKEN, entry, playing, scripted_gateway
-from tests.support.http import COMPLETIONS, events, joined, wait_until
+from tests.support.http import CHAT, COMPLETIONS, events, joined, user, wait_until
 from tokenport_adapters.errors import EngineError, EngineUnavailable, JobNotStarted, JobRefused
 from tokenport_adapters.protocol import Status, Step
 from tokenport_adapters.remote.http import StatusError
@@ -155,6 +155,22 @@ def test_a_stream_survives_the_death_of_one_replica_after_another():
         dies(gateway.engines["b"], after=1)
         choice = joined(gateway.stream(COMPLETIONS, **FIELDS))
         assert (choice["token_ids"], choice["replica"]) == (WHOLE, "c")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", [COMPLETIONS, CHAT])
+def test_only_a_choice_that_moved_lists_its_replicas(path, stream):
+    fields = {"messages": user("a"), "max_tokens": 6} if path == CHAT else FIELDS
+    with pool({}, {}, {}) as gateway:
+
+        def finishing_choice():
+            last = gateway.stream(path, **fields)[-1] if stream else gateway.post(path, **fields)
+            return last["choices"][0]
+
+        dies(gateway.engines["a"], after=1)
+        dies(gateway.engines["b"], after=1)
+        assert finishing_choice()["replicas"] == ["a", "b", "c"]
+        assert "replicas" not in finishing_choice()
 
 
 @pytest.mark.parametrize("most", [0, 2])

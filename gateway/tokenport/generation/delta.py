@@ -28,6 +28,8 @@ class Delta(Struct):
     stop_reason: str | int | None = None
     replica: str = ""
     """The replica on which the sequence ended, in the last delta."""
+    replicas: tuple[str, ...] = ()
+    """Each replica that the sequence was on, in order, in the last delta."""
     cached_tokens: int | None = None
     """The prompt tokens that hit the prefix cache, in the last delta, if the engine says."""
     score: float | None = None
@@ -62,3 +64,4 @@ class Delta(Struct):
         self.schema_error = later.schema_error
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
         self.replica, self.cached_tokens = later.replica, later.cached_tokens
+        self.replicas = later.replicas

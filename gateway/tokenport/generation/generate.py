@@ -84,6 +84,7 @@ async def _run_sequence(model: Model, plan: Plan, index: int, lease: Lease) -> B
     delta.cached_tokens, delta.versions = run.cached_tokens, run.versions
     delta.experts = extras.experts() if extras else None
     delta.replica = run.replica_name if step is ABORTED else run.finish()
+    delta.replicas = tuple(run.replica_names)
     if check:
         await check.finish(delta)
     yield [delta]

@@ -54,6 +54,8 @@ class SequenceRun:
         self._first_attempt: Attempt | None = None
         self._spans: list[tuple[str, int]] = []
         """Each weight version that has made tokens, with the position of its first."""
+        self.replica_names: list[str] = []
+        """The replicas that the sequence has been given to, in order."""
         self._paused_at = 0.0
         self._started_at = self._first_token_at = self._last_token_at = 0.0
 
@@ -91,6 +93,8 @@ class SequenceRun:
             if self._failures:
                 self._usage.count_failover(self._failures[-1].replica)
             self.replica, info, before = replica, replica.engine.info, self._received
+            if self.replica_names[-1:] != [replica.name]:
+                self.replica_names.append(replica.name)
             job = self._job_for(replica)
             attempt = Attempt(lease.pool, replica, job, self)
             self._first_attempt = self._first_attempt or attempt

@@ -15,6 +15,8 @@ class Choice(Struct, kw_only=True):
     schema_error: str | UnsetType = UNSET
     """With the reason `content_filter`, how the output breaks its schema."""
     replica: str | UnsetType = UNSET
+    replicas: list[str] | UnsetType = UNSET
+    """The replicas that the sequence was on, in order, if there was more than one."""
     weight_version: str | UnsetType = UNSET
     weight_versions: list[VersionSpan] | UnsetType = UNSET
     """Each version's tokens, if the weights changed during a pause."""
