@@ -50,11 +50,14 @@ def test_a_chat_goes_on_from_its_reply(page, gateway):
     page.get_by_label("Message").fill("What is the capital of France?")
     run(page)
     assert "".join(tokens(page).all_text_contents()) == "The capital of France is Paris.<|im_end|>"
-    page.get_by_role("button", name="Add the reply").click()
     page.keyboard.type("And of Italy?")
-    run(page)
+    with page.expect_request("**/chat/completions") as sent:
+        run(page)
+    ids = tokenizer(SMOL).encode("The capital of France is Paris.<|im_end|>")
+    assert sent.value.post_data_json["messages"][1]["token_ids"] == ids
     expect(page.get_by_label("Message").nth(1)).to_have_value("The capital of France is Paris.")
     expect(page.get_by_role("listbox")).to_contain_text("Rome")
+    expect(page.locator("#messages")).not_to_contain_text("as text")
 
 
 def test_a_text_is_scored_with_its_perplexity_and_no_character_is_split(page, gateway):
@@ -72,7 +75,7 @@ def test_a_text_is_scored_with_its_perplexity_and_no_character_is_split(page, ga
 
 def test_two_replicas_stand_side_by_side_with_the_difference_at_each_token(page, gateway):
     page.emulate_media(color_scheme="dark")
-    page.set_viewport_size({"width": 1120, "height": 870})
+    page.set_viewport_size({"width": 1120, "height": 900})
     visit(page, gateway, "Compare", text=TEXTS[3])
     run(page)
     exact = reference(SMOL).scores(tokenizer(SMOL).encode(TEXTS[3]))
@@ -104,7 +107,7 @@ def test_a_copied_request_gives_what_the_page_shows(page, gateway, tab, language
         page.get_by_label("Max tokens").fill("5")
     run(page)
     page.get_by_role("button", name=f"Copy as {language}").click()
-    expect(page.get_by_role("status")).to_have_text("Copied:")
+    expect(page.locator("#snippet figcaption")).to_have_text("Copied:")
     code = page.evaluate("navigator.clipboard.readText()")
     program = ["sh", "-c", code] if language == "curl" else [sys.executable, "-c", code]
     printed = subprocess.check_output(program, text=True)

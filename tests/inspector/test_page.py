@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from tests.support.chat import saying
 from tests.support.engines.scripted import FOREVER, entry, playing, scripted_gateway
 from tests.support.http import wait_until
-from tests.support.inspector import alternatives, facts, finished, run, tokens, visit
+from tests.support.inspector import alternatives, facts, finished, give_key, run, tokens, visit
 from tokenport_adapters.errors import EngineError
 from tokenport_adapters.protocol import Logprob, Status, Step
 
@@ -39,7 +39,8 @@ def test_tokens_show_as_they_come_and_stopping_ends_the_sequence(page, scripted)
     expect(tokens(page)).to_have_count(1)
     assert scripted.engine.open == 1
     page.keyboard.press("Escape")
-    expect(page.get_by_role("alert")).to_contain_text("Stopped")
+    expect(page.get_by_role("status")).to_contain_text("Stopped")
+    assert facts(page.locator("#result"))["Finish"] == "stopped by you"
     wait_until(lambda: not scripted.engine.open)
 
 
@@ -93,8 +94,7 @@ def test_it_asks_for_a_key_until_one_works_and_never_copies_it(page):
         page.goto(gateway.url)
         for key, words in [("sk-wrong", "needs an API key"), ("sk-right", "not one of")]:
             expect(page.get_by_role("dialog")).to_contain_text(words)
-            page.get_by_label("Key", exact=True).fill(key)
-            page.keyboard.press("Enter")
+            give_key(page, key)
         expect(page.locator(".state")).to_have_text("ready")
         visit(page, gateway, max_tokens=3)
         run(page)

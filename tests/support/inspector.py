@@ -6,13 +6,32 @@ from playwright.sync_api import expect
 def visit(page, gateway, tab="Complete", **fields):
     page.goto(gateway.url)
     expect(page.locator("#replicas li").first).to_be_visible()
+    switch_to(page, tab, **fields)
+
+
+def switch_to(page, tab, **fields):
     page.get_by_role("tab", name=tab).click()
     for name, value in fields.items():
         page.locator(f"[name={name}]").fill(str(value))
 
 
-def run(page):
+def visit_with_key(page, gateway, key):
+    page.goto(gateway.url)
+    give_key(page, key)
+    expect(page.locator("#replicas li").first).to_be_visible()
+
+
+def give_key(page, key):
+    page.get_by_label("Key", exact=True).fill(key)
+    page.keyboard.press("Enter")
+
+
+def start(page):
     page.get_by_role("button", name="Run").click()
+
+
+def run(page):
+    start(page)
     finished(page)
 
 
@@ -22,6 +41,15 @@ def finished(page):
 
 def tokens(scope):
     return scope.locator(".token")
+
+
+def messages(page):
+    """The chat's messages, each a role and a text."""
+    roles, texts = (
+        page.get_by_label(name, exact=True).evaluate_all("all => all.map(each => each.value)")
+        for name in ("Role", "Message")
+    )
+    return list(zip(roles, texts, strict=True))
 
 
 def number(text):

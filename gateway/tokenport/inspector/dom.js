@@ -33,6 +33,11 @@ export function setOptions(select, pairs) {
   if (pairs.some(([value]) => value === chosen)) select.value = chosen;
 }
 
+/** Set a text only if it differs, so that a screen reader does not announce it again. */
+export function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}
+
 /** Return the index that an arrow key, Home or End moves to, or undefined for any other key. */
 export function moved(key, index, count) {
   const to = { ArrowLeft: index - 1, ArrowRight: index + 1, Home: 0, End: count - 1 }[key];

@@ -1,11 +1,14 @@
 // The page's entry point. A run builds requests in `requests.js` and shows them in `views.js`.
 
-import { $, moved } from "./dom.js";
-import { askForKey, hasKey } from "./gateway.js";
-import { addMessage } from "./messages.js";
-import { refreshModels, showReplicas } from "./replicas.js";
+import { $, moved, setText } from "./dom.js";
+import { askForKey } from "./key.js";
+import { fillMenus } from "./menus.js";
+import { addMessage, hasReplyToRedo, needsMessage } from "./conversation.js";
+import { onModels, problem, refreshModels } from "./models.js";
+import { showReplicas } from "./replicas.js";
 import { REQUESTS } from "./requests.js";
-import { copyAs } from "./snippets.js";
+import { Runner } from "./runner.js";
+import { copyAs, hideSnippet } from "./snippets.js";
 import { legend } from "./strip.js";
 import { hideTooltip } from "./tooltip.js";
 import { suggestSessions } from "./trajectories.js";
@@ -13,43 +16,52 @@ import { VIEWS } from "./views.js";
 
 const form = $("#request");
 const tabs = [...document.querySelectorAll('[role="tab"]')];
+const runners = new Map(tabs.map((tab) => [tab.dataset.mode, new Runner(show, refreshModels)]));
 let mode;
-let running = null;
 
-async function run() {
-  clear();
-  const own = (running = new AbortController());
-  const { signal } = own;
-  showRunning(true);
-  try {
-    await VIEWS[mode](REQUESTS[mode](), $("#result"), signal);
-  } catch (error) {
-    if (running === own)
-      showError(signal.aborted ? "Stopped before the reply was whole." : error.message);
-  }
-  if (running === own) showRunning(false);
-  refreshModels();
-}
-
-function clear() {
-  running?.abort();
-  running = null;
-  showRunning(false);
+function run(options) {
+  const [runner, build, view] = [runners.get(mode), REQUESTS[mode], VIEWS[mode]];
+  // A form that makes no request must not cost the tab its result.
+  if (!requestsOrRefusal(options)) return;
   hideTooltip();
-  $("#error").hidden = $("#snippet").hidden = true;
-  // Use a new node, so that a run that is just ending cannot write into the next run's result.
-  $("#result").replaceWith($("#result").cloneNode());
+  hideSnippet();
+  runner.start((context) => view(build(options), context, options));
 }
 
-function showRunning(isRunning) {
+function requestsOrRefusal(options) {
+  try {
+    return form.reportValidity() ? REQUESTS[mode](options) : null;
+  } catch (error) {
+    runners.get(mode).refuse(error);
+    return null;
+  }
+}
+
+/** Show the state of the chosen tab's runner. */
+function show() {
+  const { result, error, activity, isRunning, startedAt } = runners.get(mode);
+  if ($("#result") !== result) $("#result").replaceWith(result);
+  result.setAttribute("aria-busy", isRunning);
   if (!isRunning && document.activeElement === $("#stop")) $("#run").focus();
-  $("#stop").disabled = !isRunning;
-  $("#result").setAttribute("aria-busy", isRunning);
+  $("#stop").disabled = $("#working").hidden = !isRunning;
+  $("#redo").disabled = !hasReplyToRedo();
+  const isWaiting = isRunning && problem?.status === 0;
+  setText($("#activity"), isWaiting ? "Waiting: the gateway does not answer" : activity);
+  const seconds = isRunning ? Math.floor((Date.now() - startedAt) / 1000) : 0;
+  setText($("#elapsed"), seconds ? `${seconds} s` : "");
+  setText($("#error"), error?.message ?? "");
+  $("#error").hidden = !error;
+  for (const tab of tabs) tab.classList.toggle("running", runners.get(tab.dataset.mode).isRunning);
 }
 
-function showError(message) {
-  $("#error").textContent = message;
-  $("#error").hidden = false;
+function showModel() {
+  fillMenus();
+  showReplicas();
+  show();
+}
+
+function dropErrors(isOver) {
+  for (const runner of runners.values()) runner.dropError(isOver);
 }
 
 function choose(tab) {
@@ -62,8 +74,16 @@ function choose(tab) {
   for (const group of form.querySelectorAll("[data-for]")) {
     group.hidden = group.disabled = !group.dataset.for.split(" ").includes(mode);
   }
-  clear();
-  showReplicas();
+  hideTooltip();
+  hideSnippet();
+  showModel();
+  if (mode === "session") suggestSessions();
+}
+
+async function changeKey(refusal) {
+  if (!(await askForKey(refusal))) return;
+  dropErrors();
+  refreshModels();
   if (mode === "session") suggestSessions();
 }
 
@@ -78,37 +98,49 @@ for (const tab of tabs) {
   });
 }
 for (const copy of form.querySelectorAll("[data-copy]")) {
-  copy.addEventListener(
-    "click",
-    () => form.reportValidity() && copyAs(copy.dataset.copy, REQUESTS[mode]()),
-  );
+  copy.addEventListener("click", () => {
+    // A chat with no new message stands for the request that made its last reply.
+    const requests = requestsOrRefusal({ redoes: needsMessage() });
+    if (requests) copyAs(copy.dataset.copy, requests);
+  });
 }
 form.addEventListener("submit", (event) => {
   event.preventDefault();
-  run();
+  run({ redoes: false });
+});
+// An error and a copied request are both about the form as it was.
+form.addEventListener("input", () => {
+  hideSnippet();
+  runners.get(mode).dropError();
+  show();
 });
 document.addEventListener("keydown", (event) => {
-  if ($("#key-dialog").open) return;
+  if ($("#key-dialog").open || event.repeat || event.isComposing) return;
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
     event.preventDefault();
     form.requestSubmit();
   } else if (event.key === "Escape") {
-    hideTooltip();
-    $("#snippet").hidden = true;
-    running?.abort();
+    if (!hideTooltip() && !hideSnippet()) runners.get(mode).stop();
   }
 });
 document.addEventListener("visibilitychange", () => document.hidden || refreshModels());
-$("#stop").addEventListener("click", () => running?.abort());
-$("#add-message").addEventListener("click", () => addMessage("user").focus());
+$("#stop").addEventListener("click", () => runners.get(mode).stop());
+$("#redo").addEventListener("click", () => run({ redoes: true }));
+$("#add-message").addEventListener("click", () => addMessage());
+$("#change-key").addEventListener("click", () => changeKey());
 $("#model").addEventListener("change", () => {
-  clear();
-  showReplicas();
+  hideSnippet();
+  dropErrors();
+  showModel();
 });
-$("#change-key").hidden = !hasKey();
-$("#change-key").addEventListener("click", async () => (await askForKey()) && refreshModels(true));
+form.elements.session.addEventListener("focus", suggestSessions);
+onModels((isOver) => {
+  showModel();
+  dropErrors((error) => isOver(error) || error.isOver?.());
+});
+setInterval(() => runners.get(mode).isRunning && show(), 1000);
 
 $("#shades").append(...legend());
-addMessage("user", "Why is the sky blue? Answer in one sentence.");
 choose(tabs[0]);
-refreshModels(true);
+await refreshModels();
+if (problem?.status === 401) changeKey(problem);

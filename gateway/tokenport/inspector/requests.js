@@ -1,8 +1,9 @@
 // Builds requests from the form, both for running them and for copying them as code.
+// A form that makes no request throws an error for the user.
 
 import { $ } from "./dom.js";
-import { readMessages } from "./messages.js";
-import { chosenModel } from "./replicas.js";
+import { messagesToSend, needsMessage } from "./conversation.js";
+import { chosenModel } from "./models.js";
 
 const fields = $("#request").elements;
 
@@ -16,19 +17,36 @@ export const REQUESTS = {
       },
     ];
   },
-  chat() {
+  chat(options) {
+    const messages = messagesToSend(options).map((each) => each.read());
+    if (!messages.length) throw new Error("Write a message first.");
+    if (!options.redoes && needsMessage())
+      throw new Error("Write the next message first, or redo the last reply.");
     const { scored, top, body } = sampling();
     const logprobs = scored && { logprobs: true, top_logprobs: top };
-    return [
-      { path: "v1/chat/completions", body: { ...body, messages: readMessages(), ...logprobs } },
-    ];
+    return [{ path: "v1/chat/completions", body: { ...body, messages, ...tools(), ...logprobs } }];
   },
   score: () => [scoring(fields.replica.value)],
-  compare: () => [scoring(fields.base.value), scoring(fields.against.value)],
+  compare() {
+    const hasTwo = () => Boolean(fields.against.value);
+    if (hasTwo()) return [scoring(fields.base.value), scoring(fields.against.value)];
+    const message =
+      "Comparing takes two different replicas. A model gets more in the gateway's config file.";
+    throw Object.assign(new Error(message), { isOver: hasTwo });
+  },
   session: () => [
     { path: `sessions/${encodeURIComponent(fields.session.value.trim())}/trajectories` },
   ],
 };
+
+function tools() {
+  if (!fields.tools.value.trim()) return {};
+  try {
+    return { tools: [JSON.parse(fields.tools.value)].flat() };
+  } catch (error) {
+    throw new Error(`The tools are not valid JSON. ${error.message}`);
+  }
+}
 
 function sampling() {
   const replica = fields.replica.value;

@@ -22,6 +22,15 @@ export async function copyAs(language, requests) {
   }
 }
 
+/** Hide the copied request, and return whether it was in view. */
+export function hideSnippet() {
+  const figure = $("#snippet");
+  const wasOpen = !figure.hidden;
+  if (figure.contains(document.activeElement)) $("#run").focus();
+  figure.hidden = true;
+  return wasOpen;
+}
+
 function curl({ path, body }) {
   const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   return [
@@ -68,6 +77,7 @@ function got({ path }) {
 }
 
 function literal(value) {
+  if (value === null) return "None";
   if (typeof value === "boolean") return value ? "True" : "False";
   if (Array.isArray(value)) return `[${value.map(literal).join(", ")}]`;
   if (typeof value !== "object") return JSON.stringify(value);

@@ -65,7 +65,7 @@ export class Strip {
     const span = this.#spans[index];
     this.mark(index);
     this.onPoint(span ? index : null);
-    if (span) showTooltip(place ?? span.getClientRects()[0], this.tokens[index]);
+    if (span) showTooltip(() => place ?? span.getClientRects()[0], this.tokens[index]);
     else hideTooltip();
   }
 
@@ -78,6 +78,8 @@ export class Strip {
   #focused(index) {
     this.node.querySelector('[tabindex="0"]').tabIndex = -1;
     this.#spans[index].tabIndex = 0;
+    // The browser scrolls only after this event, which is too late for placing the box.
+    this.#spans[index].scrollIntoView({ block: "nearest" });
     this.point(index);
   }
 

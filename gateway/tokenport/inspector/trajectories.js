@@ -1,23 +1,27 @@
 // Shows a recorded session's trajectories. Tokens that are not in the loss are grey.
 
 import { $, button, element, facts, setOptions } from "./dom.js";
-import { call } from "./gateway.js";
+import { call, callPromptly } from "./gateway.js";
 import { totals } from "./numbers.js";
 import { Strip } from "./strip.js";
 
 const MOST_SUGGESTIONS = 200;
 
 export async function suggestSessions() {
-  const { data } = await call({ path: "sessions" }, { mayAsk: false }).catch(() => ({ data: [] }));
+  const { data } = await callPromptly("sessions").catch(() => ({ data: [] }));
   const latest = data.slice(-MOST_SUGGESTIONS).reverse();
   setOptions($("#session-ids"), latest.map(({ id }) => [id, id]));
 }
 
-/** Show one trajectory, with a button for the next, since each may have many thousand tokens. */
-export async function showTrajectories(request, result, signal, offset = 0) {
+/** Show one trajectory and return its strip. The next gets a button, as each may be very long. */
+export async function showTrajectory(request, { result, signal, say, extend }, offset) {
+  say(`Fetching trajectory ${offset + 1}`);
   const path = `${request.path}?offset=${offset}&limit=2`;
   const [trajectory, next] = (await call({ path }, { signal })).data;
-  if (!trajectory) throw new Error("This session has recorded no call yet.");
+  if (!trajectory) {
+    const what = offset ? "no more trajectories" : "recorded no call yet";
+    throw new Error(`This session has ${what}.`);
+  }
   const title = `Trajectory ${offset + 1}`;
   const strip = new Strip(title);
   strip.add(await tokensOf(trajectory, signal));
@@ -28,15 +32,19 @@ export async function showTrajectories(request, result, signal, offset = 0) {
     Finish: trajectory.finish_reason,
     Versions: trajectory.weight_versions.join(", "),
   };
-  result.append(element("h3", {}, title), strip.node, facts(about));
-  if (!next) return;
-  const more = button("Show the next trajectory", () => {
-    more.remove();
-    showTrajectories(request, result, signal, offset + 1).catch((error) =>
-      result.append(element("p", { role: "alert" }, error.message)),
-    );
-  });
-  result.append(element("div", {}, more));
+  const heading = element("h3", { class: "pinned" }, title);
+  result.append(element("div", { class: "trajectory" }, heading, facts(about), strip.node));
+  if (next) {
+    const showNext = async (run) => {
+      const node = await showTrajectory(request, run, offset + 1);
+      // The button stays until now, so that a failed fetch can be tried again.
+      if (more.contains(document.activeElement)) node.querySelector(".token").focus();
+      more.remove();
+    };
+    const more = element("div", {}, button("Show the next trajectory", () => extend(showNext)));
+    result.append(more);
+  }
+  return strip.node;
 }
 
 async function tokensOf({ token_ids, loss_mask, logprobs, spans, model }, signal) {
