@@ -16,6 +16,7 @@ from tokenport.errors import ApiError
 from tokenport.media.fetch import fetch
 
 BODIES = {route.path: kind for route in API_ROUTES if (kind := route.endpoint.handler.body_type)}
+KEYED = [route.path for route in API_ROUTES if route.path in BODIES and route.access != "admin"]
 CONTEXT = 131_072
 TURN = [*user("a"), {"role": "assistant", "content": "b"}]
 
@@ -49,7 +50,7 @@ def spy(monkeypatch, owner, name):
     return calls
 
 
-@pytest.mark.parametrize("path", [path for path in BODIES if not path.startswith("/admin")])
+@pytest.mark.parametrize("path", KEYED)
 @pytest.mark.parametrize(
     ("item", "count", "limit"),
     [(b"[]", 300_000, "objects"), (b'""', 300_000, "objects"), (b"1", 4_000_001, "values")],

@@ -37,7 +37,7 @@ def test_a_request_leaves_one_line_of_json_without_its_text(served):
     gateway.http.get("/health")
     gateway.refused(COMPLETIONS, 404, model="swordfish", prompt="a")
     gateway.refused(COMPLETIONS, prompt="a", swordfish=1)
-    gateway.http.get("/swordfish?swordfish")
+    gateway.http.get("/nowhere?swordfish")
     wait_until(lambda: len(gateway.requests_logged()) >= before + 4)
     first, *others = gateway.requests_logged()[before:]
     assert 0 < first.pop("first_token_seconds") <= first.pop("seconds")
@@ -49,6 +49,7 @@ def test_a_request_leaves_one_line_of_json_without_its_text(served):
     }
     errors = ["model_not_found", "unknown_parameter", "route_not_found"]
     assert [line["error"] for line in others] == errors
+    assert [line.get("path") for line in others] == [COMPLETIONS, None, "/nowhere"]
     assert "swordfish" not in gateway.log + gateway.http.get("/metrics").text
     assert "beyond loopback" not in gateway.log
 

@@ -1,11 +1,13 @@
+import os
 import signal
 import socket
 
 import pytest
 
 from tests.support.gateway import free_port, has_ended, run_cli, serving
-from tests.support.http import COMPLETIONS, wait_until
+from tests.support.http import ADMIN_KEY, COMPLETIONS, wait_until
 from tests.support.parts import GPT2, SMOL, gguf, hub_model
+from tests.support.references.weights import checkpoint_gguf
 
 
 def failure(*arguments, **options):
@@ -26,6 +28,41 @@ def test_check_accepts_a_good_config_and_points_at_a_bad_line(tmp_path):
     assert "smol.gguf does not exist" in result.stderr
     file.write_text("models:\n  smol:\n    sorce: x\n")
     assert f"{file}:3: models.smol.sorce" in failure("check", file)
+
+
+@pytest.mark.parametrize(
+    "defaults",
+    [
+        "{num_beams: 2, penalty_alpha: 0.5, top_k: 4}",
+        "{min_tokens: 9, max_tokens: 4}",
+        "{num_beams: 2, return_sampling_mask: true}",
+        "{logprobs: 21}",
+    ],
+)
+def test_check_finds_defaults_that_conflict(tmp_path, defaults):
+    (file := tmp_path / "c.yaml").write_text(f"models:\n  m: {{source: a/b, defaults: {defaults}}}")
+    assert "models.m.defaults" in failure("check", file)
+
+
+def test_an_admin_key_from_the_environment_shows_the_checkpoint_that_others_do_not_see():
+    first, second = map(str, map(checkpoint_gguf, (0, 1)))
+    environment = os.environ | {"TOKENPORT_ADMIN_KEY": ADMIN_KEY}
+    with serving(first, "--name", "smol", env=environment) as gateway:
+
+        def described():
+            (series,) = (x for x in gateway.samples() if x.name == "tokenport_replica_info")
+            names = ("device", "weight_version", "checkpoint")
+            card = gateway.replicas("smol")["llamacpp"]
+            assert [series.labels[x] for x in names] == [card.get(x, "") for x in names]
+            return [card.get(x) for x in names]
+
+        assert described() == ["cpu", "0", None]
+        gateway.http.headers["authorization"] = f"Bearer {ADMIN_KEY}"
+        assert described() == ["cpu", "0", first]
+        gateway.admin("models/smol/weights", source=second, version="b").raise_for_status()
+        assert described() == ["cpu", "b", second]
+        version = gateway.http.get("/version").json()["version"]
+    assert run_cli("--version").stdout == f"tokenport {version}\n"
 
 
 @pytest.mark.parametrize(

@@ -173,6 +173,18 @@ def test_while_the_store_is_away_serving_goes_on_and_changes_are_refused(stack, 
     assert_scores(start(stack, server.settings), checkpoint_reference(1), "1")
 
 
+def test_a_request_that_waited_out_a_pause_gets_the_adapter_that_was_loaded_meanwhile(stack):
+    gateway = start(stack, {})
+    results(gateway.admin("models/smol/loras/poet", source=str(lora(1))))
+    gateway.http.post("/pause")
+    with ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(gateway.score, prompt=IDS, model="poet")
+        wait_until(lambda: gateway.metric("sequences_waiting"))
+        results(gateway.admin("models/smol/loras/poet", source=str(lora(2))))
+        gateway.http.post("/resume")
+        assert_close(waiting.result()[0]["logprobs"][1:], lora_reference(lora(2)).scores(IDS))
+
+
 async def test_a_task_that_polls_the_store_can_always_be_cancelled(server):
     client = RedisServer(SharedLimitsConfig(**server.settings["shared_limits"]))
 

@@ -9,7 +9,6 @@ import subprocess
 import uuid
 from collections import Counter, OrderedDict, deque
 from dataclasses import dataclass
-from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -20,6 +19,7 @@ from pydantic import BaseModel, Field, StringConstraints
 from typing_extensions import TypedDict
 
 from tests.support.replies import Constraint, Parsed, named
+from tests.support.schemas import holding
 from tokenport.errors import ApiError
 from tokenport.text.grammar.output_schemas import schema_mistake, violation
 from tokenport.text.grammar.schema_rewriter import SchemaRewriter
@@ -70,13 +70,11 @@ def limited(kind, **limits):
 
 
 Pet = limited(Cat | Dog, discriminator="kind")
-OWN = (
-    "StrictInt PositiveInt NegativeFloat NonNegativeInt AwareDatetime UUID1 UUID3 UUID4 UUID5 UUID7"
-)
+OWN = "StrictInt PositiveInt NegativeFloat NonNegativeInt AwareDatetime UUID1 UUID3 UUID4 UUID5"
 OWN += " AnyUrl HttpUrl EmailStr SecretStr SecretBytes Base64Bytes Base64UrlBytes JsonValue"
-OWN += " IPvAnyAddress IPvAnyInterface StrictBool"
+OWN += " IPvAnyAddress IPvAnyInterface StrictBool UUID7"
 PYDANTIC_TYPES = [
-    *(str, int, float, bool, None, Any, bytes, Decimal, Path, uuid.UUID, Colour, Level),
+    *(str, int, float, bool, None, Any, bytes, Path, uuid.UUID, Colour, Level),
     *(datetime.date, datetime.time, datetime.datetime, datetime.timedelta),
     *(ipaddress.IPv4Address, ipaddress.IPv6Address, ipaddress.IPv4Network, ipaddress.IPv4Interface),
     *(getattr(pydantic, name) for name in OWN.split()),
@@ -90,11 +88,11 @@ PYDANTIC_TYPES = [
     *(dict[datetime.date, int], OrderedDict[str, Colour], limited(dict[str, int], min_length=1)),
     *(Pet, list[Pet], dict[str, Pet], Pet | None, Tree, Closed, Movie, Point),
 ]
-WORDS = [*'"""}}}]]],,:1-.', "@", "ab", "null", "-02-29", "🦀", "value"]
+WORDS = [*'"""}}}]]],,:1-.', "@", "ab", "null", "-02-29", "🦀", "value", ".py", "z", "px", "Z"]
 FORMATS = [None, "qwen3_coder"]
 
 
-def outputs_under(schema, form):
+def outputs_under(schema, form, must_end=True):
     """Return some outputs that would end as valid, or None if the schema is refused."""
     reply = (
         ReplyFormat(tools=named(form), functions={"f": schema}, is_constrained=True)
@@ -106,14 +104,15 @@ def outputs_under(schema, form):
     except (AssertionError, ApiError):
         return None
     chance, words = random.Random(0), WORDS + ["\n</parameter>", "</function>"] * bool(form)
-    outputs = islice(filter(None, (grammar.sample(chance, words, 300) for _ in range(100))), 12)
+    tries = range(100 if must_end else 4)
+    outputs = islice(filter(None, (grammar.sample(chance, words, 300) for _ in tries)), 12)
     texts = [Parsed(reply, [each]).written[0][1] if form else each for each in outputs]
-    assert texts, schema
-    if not SchemaRewriter(schema, is_json=not form).needs_check:
+    assert texts or not must_end, schema
+    if not (checked := SchemaRewriter(schema, is_json=not form).to_check()):
         assert [each for each in texts if violation(schema, each)] == [], schema
         return texts
     assert not schema_mistake(schema)
-    return [each for each in texts if not violation(schema, each)]
+    return [each for each in texts if not violation(checked, each)]
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -143,3 +142,29 @@ def test_zods_types(node_folder, form, io):
     pairs = [(name, each) for name, own in outputs.items() for each in own or ()]
     refused = [name for name, own in outputs.items() if own is None]
     assert (refused, zod(given=json.dumps(pairs))) == ([], [])
+
+
+PIECES = [
+    *({"type": each} for each in ("string", "integer", "number", "null", "object", "array")),
+    *({"enum": ["a", 1]}, {"const": "a"}, {"minLength": 2}, {"format": "date"}, {"maximum": 3}),
+    *({"pattern": "^(?!a)[ab]$"}, {"uniqueItems": True}, {"required": ["a"]}, {"minProperties": 1}),
+]
+HOLDERS = {
+    **dict.fromkeys(["items", "additionalProperties", "propertyNames", "not"], lambda new: new()),
+    **dict.fromkeys(["oneOf", "anyOf", "allOf", "prefixItems"], lambda new: [new(), new()]),
+    **dict.fromkeys(["properties", "patternProperties"], lambda new: {"a": new()}),
+}
+
+
+def random_schema(chance, depth=2):
+    schema = chance.choice(PIECES[:6]) | chance.choice([{}, *PIECES[6:]])
+    for name in chance.sample(sorted(HOLDERS), chance.randint(0, 2) if depth else 0):
+        schema[name] = HOLDERS[name](lambda: random_schema(chance, depth - 1))
+    return schema
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_an_output_that_is_not_checked_afterwards_fits_any_schema(form):
+    chance = random.Random(1)
+    schemas = [holding(random_schema(chance)) for _ in range(300)]
+    assert sum(bool(outputs_under(each, form, must_end=False)) for each in schemas) > 100

@@ -124,6 +124,24 @@ def test_a_kept_request_lists_each_versions_tokens(gateway, later, tmp_path, pau
     assert session.trajectories()[0]["weight_versions"] == ["0", "1"]
 
 
+def test_a_pause_warns_if_requests_outlast_it(later):
+    with scripted_gateway(admin_key=ADMIN_KEY, limits={"drain_timeout": 0.1}) as gateway:
+        admin = Client(gateway.url, key=ADMIN_KEY)
+        running = begin(gateway, later, gateway.complete, "a")
+        assert "still running" in control(admin, "/pause?mode=wait")["warning"]
+        control(admin, "/pause")
+        assert running.result()["finish_reason"] == "abort"
+
+
+def test_a_field_is_honoured_or_refused_on_the_wrong_side_of_the_url(gateway):
+    control(gateway, "/pause", mode="keep")
+    assert gateway.pool.pause == "keep"
+    control(gateway, "/resume")
+    for path, body in [("/pause?mode=wait", {"mode": "keep"}), ("/pause_generation?mode=a", {})]:
+        assert gateway.refused(path, **body)["param"] == "mode"
+    assert not gateway.pool.pause
+
+
 def test_a_request_for_one_version_finishes_before_a_pause_that_keeps(gateway, later):
     play(gateway, playing(TWO_TOKENS, lambda: gateway.pool.pause, 0.2, Step(finish="length")))
     running = later(gateway.complete, "a", weight_version="0")

@@ -37,6 +37,7 @@ and the fields of beam search need `next`:
 {everywhere}.
 
 These are accepted and have no effect: {ignored}.
+So is `moderation`, which `x-tokenport-approximated` then names.
 
 These are refused on every engine, unless their value asks for nothing: {refused}.
 """
@@ -60,6 +61,7 @@ def page() -> str:
         if description.startswith("Another name") or name in (
             "skip_special_tokens",
             "response_format",
+            "moderation",
             "routed_experts_prompt_start",
         ):
             continue

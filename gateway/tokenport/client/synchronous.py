@@ -44,8 +44,8 @@ class Client(BaseClient):
     ) -> Any:
         """Return the logprob of each token but the first, given the tokens before it.
 
-        The result is an array, or with `top_logprobs` a `SequenceLogprobs`. A batch of sequences gives
-        a list of those.
+        The result is an array, or with `top_logprobs` a `SequenceLogprobs`. A batch of sequences
+        gives a list of those.
         """
         return self._run(self._calls.logprobs(tokens, temperature, top_logprobs))
 

@@ -25,6 +25,7 @@ _NOT_STORED = (
     "state_dir, or shared_limits, in the server's config."
 )
 _NOT_FOLLOWED = "This change is stored, but some other gateway has not yet said that it has it."
+_STILL_RUNNING = "New requests wait, but some were still running after limits.drain_timeout."
 
 
 class Changed(NamedTuple, Generic[T]):
@@ -112,9 +113,11 @@ class ModelChanges:
     ) -> Changed[None]:
         await self._shared.change(edit)
         self.follower.apply_switches()
-        if settles:
-            await self._pool.settle_pause()
-        return await self._acknowledge(None)
+        is_busy = settles and not await self._pool.settle_pause()
+        changed = await self._acknowledge(None)
+        if is_busy:
+            return changed._replace(warning=f"{_STILL_RUNNING} {changed.warning or ''}".strip())
+        return changed
 
     async def _load(self, work: Coroutine[Any, Any, T]) -> Changed[T]:
         return await self._acknowledge(await self._reconciler.run(work))

@@ -22,8 +22,8 @@ class SchemaCheck:
         if not checker or last.finish_reason not in ("stop", "tool_calls") or last.stop_reason:
             return
         schemas = {each.tool: each for each in self._plan.output.schemas if each.original}
-        parts = [(call.name, call.arguments) for call in whole.calls] or [(None, whole.text)]
-        for tool, text in parts:
+        calls: list[tuple[str | None, str]] = [(x.name, x.arguments) for x in whole.calls]
+        for tool, text in calls or [(None, whole.text)]:
             if tool in schemas and (problem := await checker.violation(schemas[tool], text)):
                 # Of OpenAI's reasons, only this and `length` keep its SDKs from parsing a reply.
                 last.finish_reason, last.schema_error = "content_filter", problem

@@ -149,6 +149,8 @@ class SequenceRun:
 
     def _job_for(self, replica: Replica) -> Job:
         job, epoch = self._remaining_job(), self._lease.pool.cache_epoch
+        if job.lora in self._lease.newer_loras:
+            job = replace(job, lora=self._lease.newer_loras[job.lora])
         if epoch and "cache_salt" in replica.engine.capabilities:
             return replace(job, cache_salt=f"{epoch}:{job.cache_salt}")
         return job

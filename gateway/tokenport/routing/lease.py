@@ -32,6 +32,9 @@ class Lease:
         self.admitted_at = monotonic()
         self.replica: Replica | None = None
         """The replica that the request is pinned to, once one of its sequences has a permit."""
+        self.find_newer_loras: Callable[[], dict[str, str]] = dict
+        """Gives the key of each of its adapters that has been replaced, with the new one's."""
+        self.newer_loras: dict[str, str] = {}
         self._number = next(_request_numbers)
         self._hashes = block_hashes(jobs[0]) if len(pool.replicas) > 1 else []
         self._has_output = self._has_begun = self._may_span_versions = False
@@ -113,6 +116,9 @@ class Lease:
                 if self.pool.pause and self._is_held():
                     await self.pool.queue.wait([], order)
                     began = monotonic()
+                    if not (self.pool.pause or self._has_begun or self.newer_loras):
+                        self.newer_loras = self.find_newer_loras()
+                        self.requirements.replace_loras(self.newer_loras)
                 elif not (candidates := self.candidates(accepts)):
                     if not await self._wait_for_pending(order, accepts, began):
                         return None

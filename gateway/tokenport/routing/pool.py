@@ -70,13 +70,16 @@ class Pool:
         self.waiting += sequences
         self._waiting_by_model[self.model] += sequences
 
-    async def settle_pause(self) -> None:
-        """Return once a paused model's engines are idle, or after `drain_timeout`."""
+    async def settle_pause(self) -> bool:
+        """Wait until a paused model's engines are idle. Return False after `drain_timeout`."""
         end = monotonic() + self.limits.drain_timeout
-        while self.pause and any(each.in_flight for each in self.replicas) and monotonic() < end:
+        while self.pause and any(each.in_flight for each in self.replicas):
+            if monotonic() >= end:
+                return False
             if self.pause != "wait":
                 await asyncio.gather(*(each.pause(self.pause == "keep") for each in self.replicas))
             await asyncio.sleep(0.02)
+        return True
 
     def _routing_snapshot(self) -> object:
         return self.pause, [

@@ -1,6 +1,6 @@
 """What a request needs of a replica, and so which replicas are eligible for it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -39,6 +39,9 @@ class Requirements:
         self._initial = self._initial_replicas()
         self.approximated = min((set(self._unsupported(each)) for each in self._initial), key=len)
         """The fields that the request runs without, as its replicas' `approximate` allows."""
+
+    def replace_loras(self, keys: Mapping[str, str]) -> None:
+        self._loras = {keys.get(key, key) for key in self._loras}
 
     def eligible_replicas(self) -> list[Replica]:
         return [each for each in self._considered() if each.is_current and self.met_by(each)]

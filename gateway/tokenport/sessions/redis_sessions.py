@@ -1,17 +1,21 @@
 """Sessions in Redis or Valkey, where any gateway can go on with them.
 
 A session's traces are a list that only grows. So a gateway keeps a copy, and fetches only the end.
+A server that restarts from a snapshot has a shorter list, so each script first checks the copy.
 """
 
+import logging
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from hashlib import sha256
+from hashlib import sha1, sha256
+from time import monotonic
 
 import msgspec
 
 from tokenport.config.schema import Limits
-from tokenport.control.storage.redis_server import LUA_NOW, RedisServer
+from tokenport.control.storage.redis_server import CALL_SECONDS, LUA_NOW, RedisServer
+from tokenport.control.storage.state_store import StoreAway
 from tokenport.errors import ApiError
 from tokenport.sessions.records import SESSION_FORMAT, SessionSettings, Trace
 from tokenport.sessions.session_log import SessionLog
@@ -21,6 +25,8 @@ from tokenport.sessions.session_store import (
     session_exists,
     too_many_sessions,
 )
+
+log = logging.getLogger(__name__)
 
 # So long after its end, a session is still known to have ended, and a long call can revive it.
 _GRACE_SECONDS = 3600
@@ -32,6 +38,10 @@ local function renew()
   redis.call('HSET', KEYS[1], 'expires', now + ttl)
   redis.call('ZADD', KEYS[3], now + ttl, KEYS[1])
   for at = 1, 2 do redis.call('EXPIRE', KEYS[at], math.ceil(ttl) + {_GRACE_SECONDS}) end
+end
+local function has_copy()
+  if ARGV[2] == '0' then return true end
+  return redis.sha1hex(redis.call('LINDEX', KEYS[2], ARGV[2] - 1) or '') == ARGV[3]
 end
 """
 _CREATE = f"""{_COMMON}
@@ -48,16 +58,21 @@ _FIND = f"""{_COMMON}
 if not expires then return false end
 if not nonce or tonumber(expires) <= now then return {{}} end
 renew()
-if nonce == ARGV[1] then return {{'', redis.call('LRANGE', KEYS[2], ARGV[2], -1)}} end
-return {{redis.call('HGET', KEYS[1], 'settings'), redis.call('LRANGE', KEYS[2], 0, -1)}}
+local settings, start = '', ARGV[2]
+if nonce ~= ARGV[1] or not has_copy() then
+  settings, start = redis.call('HGET', KEYS[1], 'settings'), 0
+end
+return {{settings, redis.call('LRANGE', KEYS[2], start, -1), tostring(now)}}
 """
 _APPEND = f"""{_COMMON}
-if not expires then return 0 end
+if not expires then return 'ended' end
 if nonce == ARGV[1] then
-  for at = 2, #ARGV do redis.call('RPUSH', KEYS[2], ARGV[at]) end
+  if now > tonumber(ARGV[4]) then return 'late' end
+  if not has_copy() then return 'lost' end
+  for at = 5, #ARGV do redis.call('RPUSH', KEYS[2], ARGV[at]) end
   renew()
 end
-return 1
+return 'done'
 """
 _DELETE = f"""
 redis.call('HDEL', KEYS[1], 'nonce', 'settings')
@@ -67,13 +82,30 @@ redis.call('ZREM', KEYS[3], KEYS[1])
 """
 _NAMES = f"{LUA_NOW} return redis.call('ZRANGEBYSCORE', KEYS[1], now, '+inf')"
 _TRACES = msgspec.msgpack.Decoder(Trace)
+_FAILURES = {b"late": "answered too late", b"lost": "has lost traces that this call builds on"}
+
+
+class _SessionCopy(SessionLog):
+    last_hash = ""
+    """The SHA-1 of the last trace as it is stored, the only hash that a script can compute."""
+
+    @property
+    def identity(self) -> list[str | int]:
+        return [self.settings.nonce, len(self.traces), self.last_hash]
+
+    def add_stored(self, stored: list[bytes]) -> None:
+        if stored:
+            self.add(map(_TRACES.decode, stored))
+            self.last_hash = sha1(stored[-1], usedforsecurity=False).hexdigest()
 
 
 class RedisSessions:
     def __init__(self, server: RedisServer, limits: Callable[[], Limits]) -> None:
         self._server, self._limits = server, limits
-        self._copies: OrderedDict[str, SessionLog] = OrderedDict()
+        self._copies: OrderedDict[str, _SessionCopy] = OrderedDict()
         self._size = 0
+        self._clock_offset = 0.0
+        """What makes the server's time of `monotonic`, or a little more."""
 
     async def create(self, owner: Owner, settings: SessionSettings) -> None:
         limit, keys = self._limits().max_sessions, self._keys(owner, settings.id)
@@ -85,17 +117,22 @@ class RedisSessions:
     async def find(self, owner: Owner, name: str) -> SessionLog | None:
         keys = self._keys(owner, name)
         copy = self._copies.get(keys[0])
-        nonce, known = (copy.settings.nonce, len(copy.traces)) if copy else ("", 0)
-        found = await self._server.run(_FIND, keys, [nonce, known])
+        known, asked_at = copy.identity if copy else ["", 0, ""], monotonic()
+        found = await self._server.run(_FIND, keys, known)
+        if copy and copy.identity != known:
+            # Another request has added to the copy meanwhile.
+            return await self.find(owner, name)
         self._forget(keys[0])
         if found is None:
             return None
         if not found:
             raise session_ended(name)
         if found[0] or not copy:
-            copy, known = SessionLog(owner, _settings(found[0])), 0
-        # Another request may have fetched some of them meanwhile.
-        copy.add(map(_TRACES.decode, found[1][len(copy.traces) - known :]))
+            copy = _SessionCopy(owner, _settings(found[0]))
+            if copy.settings.nonce == known[0]:
+                log.warning("the store has lost some traces of the session '%s'", name)
+        copy.add_stored(found[1])
+        self._clock_offset = float(found[2]) - asked_at
         self._copies[keys[0]] = copy
         self._size += copy.size
         limits = self._limits()
@@ -115,10 +152,15 @@ class RedisSessions:
         """Leave the total to the server's own maxmemory."""
 
     async def append(self, session: SessionLog, traces: list[Trace]) -> None:
-        settings = session.settings
-        values = [settings.nonce, *map(msgspec.msgpack.encode, traces)]
-        if not await self._server.run(_APPEND, self._keys(session.owner, settings.id), values):
-            raise session_ended(settings.id)
+        assert isinstance(session, _SessionCopy)
+        # A server that was frozen must not record a call that has failed meanwhile.
+        name, deadline = session.settings.id, monotonic() + self._clock_offset + CALL_SECONDS
+        values = [*session.identity, deadline, *map(msgspec.msgpack.encode, traces)]
+        result = await self._server.run(_APPEND, self._keys(session.owner, name), values)
+        if result == b"ended":
+            raise session_ended(name)
+        if result in _FAILURES:
+            raise StoreAway(f"Redis or Valkey {_FAILURES[result]}")
 
     async def delete(self, session: SessionLog) -> None:
         keys = self._keys(session.owner, session.settings.id)

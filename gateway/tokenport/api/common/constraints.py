@@ -108,7 +108,7 @@ def _rewritten(tool: str | None, schema: Schema, field: str, is_json: bool = Tru
     except UnreadableSchema as error:
         message = f"{OutputSchema(tool, schema, None).subject} cannot be enforced: {error}."
         raise ApiError(message, field, code="invalid_grammar") from None
-    return OutputSchema(tool, rewriter.result, schema if rewriter.needs_check else None)
+    return OutputSchema(tool, rewriter.result, rewriter.to_check())
 
 
 def _check_size(model: Model, size: int, field: str) -> None:

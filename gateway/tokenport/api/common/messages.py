@@ -99,9 +99,8 @@ class Message(Fields):
     @model_validator(mode="before")
     @classmethod
     def _lift_providers_fields(cls, data: Any) -> Any:
-        if isinstance(data, dict) and isinstance(
-            inner := data.get("provider_specific_fields"), dict
-        ):
+        inner = data.get("provider_specific_fields") if isinstance(data, dict) else None
+        if isinstance(inner, dict):
             return data | {name: inner.get(name) for name in _MOVED if data.get(name) is None}
         return data
 

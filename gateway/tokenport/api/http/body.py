@@ -11,7 +11,7 @@ from starlette.requests import Request
 
 from tokenport.api.http.json_reader import parse_object
 from tokenport.config.schema import Config, Limits
-from tokenport.errors import ApiError, ErrorCode, over_limit, request_timeout
+from tokenport.errors import ApiError, ErrorCode, over_limit, request_timeout, shorten
 from tokenport.params.validation import BodyRules, Fields, first_problem
 
 Body = TypeVar("Body", bound=Fields)
@@ -54,9 +54,18 @@ def parse_body(body: bytearray, kind: type[Body], config: Config) -> Body:
     return validate_body(data, kind, rules)
 
 
-def parse_query(query: bytes, kind: type[Body]) -> Body:
-    """Read a URL's query, whose numbers and switches are all spelled as text."""
-    return validate_body(dict(QueryParams(query)), kind, strict=False)
+def parse_query(query: bytes, body: bytearray, kind: type[Body], limits: Limits) -> Body:
+    """Read a URL's query, whose values are all text, and any of its fields that are in a body."""
+    fields, in_body = dict(QueryParams(query)), parse_object(body, limits) if body else {}
+    if twice := min(fields.keys() & in_body.keys(), default=None):
+        raise ApiError(f"{shorten(twice)}: is in both the URL and the body.", shorten(twice))
+    return validate_body(fields | in_body, kind, strict=False)
+
+
+def refuse_fields_in_query(query: bytes, kind: type[Body]) -> None:
+    """Refuse a field of the body that is in the URL, where it would be ignored."""
+    if name := min(kind.model_fields.keys() & QueryParams(query).keys(), default=None):
+        raise ApiError(f"{name}: goes in the JSON body of this route, not in its URL.", name)
 
 
 def validate_body(

@@ -10,7 +10,7 @@ from fastapi import FastAPI
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Send
 
-from tokenport.api.http.body import parse_query
+from tokenport.api.http.body import parse_query, read_bytes, refuse_fields_in_query
 from tokenport.api.http.context import RequestContext
 from tokenport.api.http.disconnect import ClientConnection
 from tokenport.api.http.error_bodies import ErrorBody
@@ -111,10 +111,15 @@ class Endpoint:
             await writer.write(await handler.function(context, **arguments))
             return
         await self._authorize(context)
-        if handler.query_type:
-            arguments["query"] = parse_query(request.scope["query_string"], handler.query_type)
+        query, limits = request.scope["query_string"], self._state.config.limits
         async with client:
-            if handler.body_type:
+            if handler.query_type:
+                is_post = request.method == "POST"
+                body = await read_bytes(request, context.headers, limits) if is_post else b""
+                arguments["query"] = parse_query(query, bytearray(body), handler.query_type, limits)
+            elif handler.body_type:
+                if query and handler.access == "admin":
+                    refuse_fields_in_query(query, handler.body_type)
                 arguments["request"] = await context.read_body(request, handler.body_type)
             client.watch()
             await self._state.wait_if_started_lazily()

@@ -3,12 +3,13 @@
 import asyncio
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from time import monotonic
 from typing import Literal
 
 from tokenport.access.request_limits import RequestRateLimit
 from tokenport.api.http.request_log import RequestRecord
-from tokenport.control.desired_state import Lora
+from tokenport.control.desired_state import DesiredState, Lora
 from tokenport.models.target import Target
 from tokenport.routing.admission import admit
 from tokenport.routing.lease import Lease
@@ -121,9 +122,19 @@ class RequestResources:
         )
         lease = admit(target.deployment.pool, jobs, placement, self._record.usage)
         self._record.lease = lease
+        if self._loras:
+            lease.find_newer_loras = partial(self._acquire_newer_loras, target.deployment.desired)
         if self._rate_limit:
             await self._rate_limit.charge_prompt(lease.requirements.prompt_tokens)
         return lease
+
+    def _acquire_newer_loras(self, desired: DesiredState) -> dict[str, str]:
+        keys = {}
+        for old in self._loras[:]:
+            if (new := desired.loras.get(old.name, old)).key != old.key:
+                self.acquire_lora(new)
+                keys[old.key] = new.key
+        return keys
 
     async def release(self) -> None:
         """Give everything back, and charge the key for what was used. Later calls do nothing."""

@@ -31,6 +31,7 @@ _STATEFUL = ("/v1/conversations", "/v1/files", "/v1/responses/resp_", "/v1/respo
 # Anthropic's clients put a /v1 of their own after a session's base_url.
 _SESSION_PREFIXES = (f"/sessions/{{{SESSION_PARAM}}}", f"/sessions/{{{SESSION_PARAM}}}/v1")
 _UNDER_A_SESSION = re.compile("^/sessions/[^/]+(/v1)?(?=/v1/)")
+_SESSION_WITHOUT_V1 = re.compile("(/sessions/[^/]+)/(.+)")
 _NO_STATE = " It needs stored state, and this server stores none. Send the whole conversation."
 
 
@@ -131,6 +132,9 @@ def _refuse_unknown_paths(app: FastAPI, known: dict[str, type[ErrorBody]]) -> No
     async def refuse(context: RequestContext) -> None:
         path = _path_of(context.scope)
         advice = _NO_STATE if path.startswith(_STATEFUL) else suggestion(path, known)
+        if (match := _SESSION_WITHOUT_V1.fullmatch(path)) and f"/v1/{match[2]}" in known:
+            # The route without the session would record nothing.
+            advice = f" Did you mean '{shorten(match[1])}/v1/{match[2]}'?"
         message = f"There is no route '{shorten(path)}'.{advice}"
         raise ApiError(message, code="route_not_found", status=404)
 

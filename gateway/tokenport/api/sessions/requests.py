@@ -22,7 +22,7 @@ def _small(value: Any) -> Any:
 
 def _usable_in_a_url(name: str) -> str:
     if not (name.isascii() and name[:1].isalnum() and name.translate(_SIGNS).isalnum()):
-        raise ValueError("should be letters, digits, '_', '-', '.' and ':', and begin with no sign")
+        raise ValueError("should be a letter or digit, then letters, digits, '_', '-', '.' or ':'")
     return name
 
 

@@ -33,6 +33,7 @@ class RowError(Struct, frozen=True):
 
 def output_of(request: RowRequest, reply: dict[str, Any]) -> Output:
     """Return the part of a reply that is written to the output."""
+    _forget_the_cache(reply.get("usage", {}))
     if request.endpoint is RESPONSES:
         parts = [part for item in reply["output"] for part in item.get("content", ())]
         return _agent_output(reply, "output", parts, "output_text")
@@ -41,6 +42,14 @@ def output_of(request: RowRequest, reply: dict[str, Any]) -> Output:
     results = list(map(_result, reply["choices"] if "choices" in reply else reply["data"]))
     output = {"choices": results} if request.is_plural or len(results) > 1 else results[0]
     return output | {name: reply[name] for name in (*_ABOUT_THE_PROMPT, "usage") if name in reply}
+
+
+def _forget_the_cache(usage: Output) -> None:
+    """What was found in a prefix cache depends on the rows that ran before."""
+    for name in ("prompt_tokens_details", "input_tokens_details", "cache_creation_input_tokens"):
+        usage.pop(name, None)
+    if "cache_read_input_tokens" in usage:
+        usage["input_tokens"] += usage.pop("cache_read_input_tokens")
 
 
 def _agent_output(reply: Output, items: str, parts: list[Output], text_type: str) -> Output:

@@ -12,7 +12,7 @@ from tokenport_adapters.registry import require_extra
 # Scripts use the server's clock, since the gateways' clocks may differ.
 LUA_NOW = "local time = redis.call('TIME'); local now = time[1] + time[2] / 1e6\n"
 
-_CALL_SECONDS = 5.0
+CALL_SECONDS = 5.0
 _CONNECTIONS = 32
 
 
@@ -59,7 +59,7 @@ class RedisServer:
         from redis.exceptions import RedisError
 
         try:
-            async with asyncio.timeout(_CALL_SECONDS):
+            async with asyncio.timeout(CALL_SECONDS):
                 return await cancellable(command)
         except (RedisError, OSError, TypeError) as error:
             raise StoreAway(f"Redis or Valkey gave {type(error).__name__}") from error

@@ -128,9 +128,8 @@ class ConversationEncoder:
             if (ids := self._add_turn(index, masked, key if self._last >= 0 else None)) is not None:
                 sampled[index] = ids
                 self._ids += ids
-                self._mask += [int(masked and index not in self._conversation.unweighted)] * len(
-                    ids
-                )
+                counts = masked and index not in self._conversation.unweighted
+                self._mask += [int(counts)] * len(ids)
                 self._last, self._placeholder = index, None
                 self._use_sampled_call_ids(index, ids)
 

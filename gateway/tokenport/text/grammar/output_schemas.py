@@ -38,7 +38,7 @@ def place_of_fault(root: Schema) -> str | None:
     """Return the place of the smallest part that does not compile, or None if the whole does."""
     if not compile_error(root):
         return None
-    place, node = [], root
+    place, node = list[str](), root
     while True:
         # A definition that fails says more than the property that refers to it.
         parts = sorted(parts_of(node), key=lambda part: not part[0].startswith(_DEFINITIONS))

@@ -13,6 +13,8 @@ from tokenport.text.budget import charge_budget
 from tokenport.text.grammar.string_formats import FORMATS, WEB_URL
 from tokenport.text.json_schema import (
     ANNOTATIONS,
+    HOLD_SCHEMAS,
+    NAME_SCHEMAS,
     Schema,
     UnreadableSchema,
     alternatives,
@@ -26,6 +28,14 @@ _BEYOND_ANY_GRAMMAR = (
     *("dependencies", "dependentRequired", "dependentSchemas"),
     *("unevaluatedItems", "unevaluatedProperties"),
 )
+_COMBINERS = {"$ref", "anyOf", "allOf"}
+_KEYWORDS = {
+    *(_COMBINERS | HOLD_SCHEMAS | NAME_SCHEMAS),
+    *("$id", "$schema", "$anchor", "$dynamicRef", "$dynamicAnchor", "$recursiveRef"),
+    *("type", "enum", "const", "required", "minProperties", "maxProperties", "minItems"),
+    *("maxItems", "pattern", "format", "minLength", "maxLength", "minimum", "maximum"),
+    *("exclusiveMinimum", "exclusiveMaximum", "multipleOf", "nullable"),
+}
 _PLAIN_REFERENCE = re.compile(r"#(/(\$defs|definitions)/[^/]+)?|(?!#/).*")
 _REGEX_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
 _BACK_REFERENCE = re.compile(r"\\[1-9k]")
@@ -40,7 +50,7 @@ _LONG = 250
 class SchemaRewriter:
     def __init__(self, schema: Schema, is_json: bool = True) -> None:
         """Without `is_json`, the gateway writes the rules itself, and they hold less."""
-        self._is_json = is_json
+        self._is_json, self._original = is_json, schema
         references = (node.get("$ref") for node in subschemas(schema))
         # A reference into the middle of a schema would lose its target when that is rewritten.
         are_plain = all(_PLAIN_REFERENCE.fullmatch(x) for x in references if isinstance(x, str))
@@ -54,10 +64,21 @@ class SchemaRewriter:
                 for step in steps:
                     step(node)
 
+    def to_check(self) -> Schema | None:
+        """Return what the finished output must be checked against, if the result allows more."""
+        if not self.needs_check:
+            return None
+        for node in subschemas(schema := deepcopy(self._original)):
+            _close_keys(node)
+        return schema
+
     def _left_out(self, node: Schema) -> None:
         for keyword in _BEYOND_ANY_GRAMMAR:
             if keyword in node:
                 self.needs_check |= node.pop(keyword) is not False or keyword != "uniqueItems"
+        # llguidance takes no recursive schema with a note, such as `discriminator`, beside it.
+        for note in node.keys() - _KEYWORDS if node.keys() & _COMBINERS else ():
+            del node[note]
         patterns = node.get("patternProperties")
         if isinstance(patterns, dict) and not (self._is_json and all(map(_is_regular, patterns))):
             others = [*node.pop("patternProperties").values(), node.get("additionalProperties", {})]
@@ -67,9 +88,7 @@ class SchemaRewriter:
             self.needs_check |= node.pop(keyword, None) is not None
 
     def _keys(self, node: Schema) -> None:
-        if "patternProperties" in node and "properties" not in node:
-            # pydantic writes a dict's keys so, and refuses any other.
-            node.setdefault("additionalProperties", False)
+        _close_keys(node)
         if "propertyNames" not in node:
             return
         keys = [x for x in self._alternatives(node.pop("propertyNames")) if x["type"] == "string"]
@@ -128,7 +147,7 @@ class SchemaRewriter:
 
     def _tag(self, branches: list[list[Schema]]) -> str | None:
         """Return a property whose values tell the branches apart."""
-        first, *_ = tables = [each.get("properties") for own in branches for each in own]
+        first, *_ = tables = [each.get("properties", 0) for own in branches for each in own]
         if not all(isinstance(each, dict) for each in tables):
             return None
         for name in (name for name in first if all(name in each for each in tables)):
@@ -204,6 +223,12 @@ class SchemaRewriter:
         except UnreadableSchema:
             return []
         return [{key: each[key] for key in each.keys() - ANNOTATIONS} for each in found]
+
+
+def _close_keys(node: Schema) -> None:
+    if "patternProperties" in node and "properties" not in node:
+        # pydantic writes a dict's keys so, and refuses any other.
+        node.setdefault("additionalProperties", False)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -4,12 +4,17 @@ from typing import Any
 
 from tokenport.api.common.agents.agent_fields import HostedTool
 from tokenport.api.openai.responses.requests import ResponsesRequest, TextFormat
-from tokenport.api.openai.responses.response_tools import FunctionTool, OwnTool, ToolNamespace
+from tokenport.api.openai.responses.response_tools import (
+    FunctionTool,
+    OwnTool,
+    ToolNamespace,
+    ToolSubset,
+)
 from tokenport.generation.plan import Plan
+from tokenport.params.validation import Fields
 
 
 def request_echo(request: ResponsesRequest, plan: Plan) -> dict[str, Any]:
-    choice = request.tool_choice
     return {
         "instructions": request.instructions,
         "max_output_tokens": request.max_tokens,
@@ -18,11 +23,17 @@ def request_echo(request: ResponsesRequest, plan: Plan) -> dict[str, Any]:
         "reasoning": {"effort": request.reasoning.effort, "summary": None},
         "temperature": plan.fields.temperature,
         "text": {"format": _format(request.text.format or TextFormat())},
-        "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True),
+        "tool_choice": _choice(request.tool_choice),
         "tools": [_tool(each) for each in request.tools if not isinstance(each, HostedTool)],
         "top_logprobs": request.top_logprobs,
         "top_p": plan.fields.top_p,
     }
+
+
+def _choice(choice: str | Fields) -> str | dict[str, Any]:
+    if isinstance(choice, ToolSubset):
+        return {"type": choice.type, "mode": choice.mode, "tools": list(map(_choice, choice.tools))}
+    return choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True)
 
 
 def _format(form: TextFormat) -> dict[str, Any]:

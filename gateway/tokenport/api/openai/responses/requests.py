@@ -91,7 +91,7 @@ class ResponsesRequest(AgentRequest):
     top_logprobs: Count = 0
     return_tokens_as_token_ids: bool = False
     """Spells every token in logprobs as `token_id:N`."""
-    metadata: dict[str, str] = empty(dict)
+    metadata: Annotated[dict[str, str], Field(fail_fast=True)] = empty(dict)
     truncation: Literal["auto", "disabled"] = "disabled"
     """Nothing is dropped either way: a prompt that does not fit is refused."""
     context_management: Unhonoured = None
