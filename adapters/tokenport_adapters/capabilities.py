@@ -19,7 +19,10 @@ _FOR_TRAINERS = (
     *("return_sampling_mask", "return_routed_experts"),
 )
 
+_TENSORS = ("output_scores", "output_logits", "output_hidden_states", "output_attentions")
+
 NEVER_APPROXIMATE = RESUMING | {
+    *_TENSORS,
     *_FOR_TRAINERS,
     "image_url",
     "embeddings",
@@ -32,6 +35,7 @@ NEVER_APPROXIMATE = RESUMING | {
 CAPABILITIES = frozenset(
     {
         *_SAMPLING,
+        *_TENSORS,
         *RESUMING,
         *_FOR_TRAINERS,
         "structured_outputs",
@@ -87,6 +91,9 @@ def needs(job: Job) -> set[str]:
         "resume+grammar": job.output and job.grammar,
         "resume+penalty": job.output and (sampling.frequency_penalty or sampling.presence_penalty),
     }
+    if asked := job.tensors:
+        parts = asked.scores, asked.logits, asked.hidden_layers, asked.attention_layers
+        wanted |= zip(_TENSORS, parts, strict=True)
     return changed_fields(sampling) | {name for name, needed in wanted.items() if needed}
 
 

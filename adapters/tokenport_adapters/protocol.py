@@ -26,6 +26,9 @@ __all__ = [
     "Status",
     "Step",
     "Task",
+    "TensorName",
+    "TensorPart",
+    "TensorRequest",
     "trace_headers",
 ]
 
@@ -34,6 +37,7 @@ FinishReason = Literal["stop", "length"]
 PoolingMode = Literal["mean", "cls", "last", "max"]
 Task = Literal["generate", "embed"]
 State = Literal["loading", "ready", "draining", "down"]
+TensorName = Literal["scores", "logits", "hidden_states", "attentions"]
 Alternatives = Sequence[tuple[int, float]]
 """Token ids with their logprobs, most likely first."""
 
@@ -136,6 +140,39 @@ class Pooling(Struct, frozen=True):
     """Whether the model's own files name this mode, so that a server would use it by default."""
 
 
+class TensorRequest(Struct, frozen=True):
+    """A request for the model's own tensors. Layers are numbered as in transformers' outputs."""
+
+    scores: bool = False
+    logits: bool = False
+    hidden_layers: tuple[int, ...] = ()
+    attention_layers: tuple[int, ...] = ()
+    prompt_rows: bool = False
+    """Whether scores and logits are those of the scored prompt, and not of the sampled tokens."""
+
+    @property
+    def has_layers(self) -> bool:
+        return bool(self.hidden_layers or self.attention_layers)
+
+
+class TensorPart(Struct, frozen=True):
+    """A tensor's rows for some tokens, from position `start` on. Tokens are the last axis but one.
+
+    Scores and logits are (tokens, vocabulary), hidden states (layers, tokens, width), and
+    attentions (layers, heads, tokens, all tokens so far).
+    """
+
+    name: TensorName
+    start: int
+    shape: tuple[int, ...]
+    data: bytes
+    """Little-endian float32."""
+
+    @property
+    def end(self) -> int:
+        return self.start + self.shape[-2]
+
+
 class Job(Struct, frozen=True, omit_defaults=True):
     """One sequence for an engine to run. Every value is already validated and resolved."""
 
@@ -182,6 +219,7 @@ class Job(Struct, frozen=True, omit_defaults=True):
     """Whether `Step.masks` is wanted."""
     experts_from: int | None = None
     """The first position whose routed experts are wanted, if any are."""
+    tensors: TensorRequest | None = None
 
     @property
     def cache_key(self) -> str:
@@ -248,6 +286,11 @@ class Step(Struct, frozen=True, omit_defaults=True, gc=False):
     """For each id, all the ids that could have been sampled, ascending, as little-endian int32."""
     experts: RoutedExperts | None = None
     """The experts of the tokens read since the last step with ids. Some may come a second time."""
+    tensors: tuple[TensorPart, ...] = ()
+    """Parts of `Job.tensors`, in a step with ids or `finish`. Some may come a second time."""
+    drafted: int = 0
+    accepted: int = 0
+    """How many draft tokens were checked since the last step, and how many of them were right."""
 
 
 class EngineInfo(Struct, frozen=True):
@@ -274,6 +317,10 @@ class EngineInfo(Struct, frozen=True):
     """Where the model runs, such as "cpu" or "cuda:0 (NVIDIA L4)", if the engine knows."""
     routes_experts: bool = False
     """Whether it can tell which experts each token was routed to."""
+    hidden_shape: tuple[int, int] | None = None
+    """The number of hidden states and their width, if the engine can give them."""
+    attention_shape: tuple[int, int] | None = None
+    """The number of attention layers and their heads, if the engine can give their weights."""
 
 
 class Status(Struct, frozen=True):

@@ -37,6 +37,8 @@ class Metrics:
             "prefix_cache_queried_tokens", "Tokens looked up in a prefix cache that reports hits."
         )
         self.cache_hits = self._counter("prefix_cache_hit_tokens", "Of those, the tokens found.")
+        self.drafted = self._counter("draft_tokens", "Draft tokens that a model has checked.")
+        self.accepted = self._counter("draft_accepted_tokens", "Of those, the tokens accepted.")
         self.affinity_hits = self._counter(
             "prefix_affinity_hits", "Requests sent to a replica that had seen their prefix."
         )
@@ -134,6 +136,8 @@ class ReplicaMetrics:
         self.failovers = metrics.failovers.labels(*labels)
         self.cache_queries = metrics.cache_queries.labels(*labels)
         self.cache_hits = metrics.cache_hits.labels(*labels)
+        self.drafted = metrics.drafted.labels(*labels)
+        self.accepted = metrics.accepted.labels(*labels)
         self.affinity_hits = metrics.affinity_hits.labels(*labels)
         self.first_token = metrics.first_token.labels(*labels)
         self.per_token = metrics.per_token.labels(*labels)

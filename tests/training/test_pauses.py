@@ -164,8 +164,8 @@ def test_the_admin_key_aborts_the_requests_of_every_key(later):
 def test_switches_that_are_off_are_accepted_and_those_that_are_on_refused(scripted):
     off = {"return_routed_experts": False, "return_hidden_states": False, "token_ids_logprob": None}
     assert scripted.post("/generate", text="a", **off)["output_ids"]
-    error = scripted.refused("/generate", text="a", return_hidden_states=True)
-    assert (error["param"], error["code"]) == ("return_hidden_states", "unsupported_parameter")
+    error = scripted.refused("/generate", text="a", return_entropy=True)
+    assert (error["param"], error["code"]) == ("return_entropy", "unsupported_parameter")
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,8 @@ class LocalEngine:
     local = True
 
     def __init__(self, library: EngineLibrary, spec: ReplicaSpec, options: LocalOptions) -> None:
+        if spec.task != "generate" and (options.draft or options.draft_model):
+            raise LoadError("draft and draft_model need task: generate")
         self.status = Status("loading")
         self.info: EngineInfo | None = None
         self._library, self.capabilities = library, library.capabilities
@@ -125,6 +127,8 @@ class LocalEngine:
         self._log_loaded(loaded)
         self._load, self._files, self.info = loaded.reload, files, info
         by_model = {"image_url": info.takes_images, "return_routed_experts": info.routes_experts}
+        by_model["output_hidden_states"] = bool(info.hidden_shape)
+        by_model["output_attentions"] = bool(info.attention_shape)
         self.capabilities = self._library.capabilities - {
             x for x, has in by_model.items() if not has
         }

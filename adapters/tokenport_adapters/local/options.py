@@ -1,6 +1,16 @@
 """The options that every local engine has."""
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt
+from typing import Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from tokenport_adapters.errors import LoadError
 
@@ -18,6 +28,18 @@ class LocalOptions(BaseModel):
     cache_tokens: PositiveInt | None = None
     max_snapshots: NonNegativeInt | None = None
     step_timeout: PositiveFloat = 600.0
+    draft: Literal["ngram"] | None = None
+    draft_model: str | None = Field(None, min_length=1)
+    draft_options: dict[str, Any] = Field(default={})
+    draft_tokens: int = Field(12, ge=1, le=16)
+
+    @model_validator(mode="after")
+    def _has_one_kind_of_draft(self) -> Self:
+        if self.draft and self.draft_model:
+            raise ValueError("set draft or draft_model, not both")
+        if self.draft_options and not self.draft_model:
+            raise ValueError("draft_options needs draft_model")
+        return self
 
     def snapshot_limit(self, gpu_room: int | None = None) -> int:
         """Return how many snapshots may be held. `gpu_room` is how many a GPU can spare."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
 from tokenport_adapters.local.sampling.arrays import Array
-from tokenport_adapters.protocol import EngineInfo, Media
+from tokenport_adapters.protocol import EngineInfo, Media, TensorPart, TensorRequest
 from tokenport_adapters.registry import ReplicaSpec
 
 
@@ -32,6 +32,12 @@ class TokenChunk:
     """Whether the runner must leave the tokens' last hidden states in `Runner.states`."""
     wants_experts: bool = False
     """Whether the runner, a `MoeRunner`, must leave the tokens' experts in its `experts`."""
+    layers: TensorRequest | None = None
+    """The hidden states and attentions that the runner, a `LayerRunner`, must leave in `parts`."""
+
+    @property
+    def wants_attentions(self) -> bool:
+        return bool(self.layers and self.layers.attention_layers)
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +111,13 @@ class MoeRunner(Runner, Protocol):
 
     experts: dict[int, Array]
     """For the latest chunks that wanted them, NumPy's (tokens, layers, experts), by slot."""
+
+
+class LayerRunner(Runner, Protocol):
+    """A runner whose info has `hidden_shape` or `attention_shape`."""
+
+    parts: dict[int, list[TensorPart]]
+    """The hidden states and attentions of the latest chunks that wanted them, by slot."""
 
 
 class Encoder(Protocol):

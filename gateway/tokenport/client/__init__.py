@@ -12,6 +12,7 @@ from tokenport.client.gateway_calls import GatewayError
 from tokenport.client.recorded_session import AsyncSession, Session
 from tokenport.client.rolling_scores import Perplexity
 from tokenport.client.synchronous import Client
+from tokenport.client.tensor_arrays import tensor_to_array
 
 __all__ = [
     "AsyncClient",
@@ -26,4 +27,5 @@ __all__ = [
     "Session",
     "convert_api_output_to_experience",
     "extract_logprobs",
+    "tensor_to_array",
 ]

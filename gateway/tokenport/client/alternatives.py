@@ -23,6 +23,11 @@ class SequenceLogprobs:
     """A row for each of `logprobs`, with the likeliest token first."""
     top_logprobs: NDArray[np.float32]
     weight_version: str
+    scores: NDArray[np.float32] | None = None
+    logits: NDArray[np.float32] | None = None
+    hidden_states: NDArray[np.float32] | None = None
+    attentions: NDArray[np.float32] | None = None
+    """The model's own tensors, where `output_scores` and the like asked for them."""
 
 
 def of_choice(choice: dict[str, Any], count: int) -> dict[str, Any]:

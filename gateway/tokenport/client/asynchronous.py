@@ -40,9 +40,9 @@ class AsyncClient(BaseClient):
         return self._record(await self._run(self._calls.chat(messages, sampling)))
 
     async def logprobs(
-        self, tokens: Any, temperature: float = 1.0, top_logprobs: int | None = None
+        self, tokens: Any, temperature: float = 1.0, top_logprobs: int | None = None, **outputs: Any
     ) -> Any:
-        return await self._run(self._calls.logprobs(tokens, temperature, top_logprobs))
+        return await self._run(self._calls.logprobs(tokens, temperature, top_logprobs, outputs))
 
     async def perplexity(
         self,

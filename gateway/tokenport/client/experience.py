@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenport.client import alternatives
+from tokenport.client.tensor_arrays import TENSOR_NAMES, arrays_of
 
 Json = dict[str, Any]
 
@@ -42,6 +43,11 @@ class Experience:
     """Their ids. Where a row has no alternative, the id is -1 and the logprob -9999."""
     top_tokens: list[list[str]] | None = None
     """Their spellings, in place of the ids, from a reply without `return_tokens_as_token_ids`."""
+    scores: NDArray[np.float32] | None = None
+    logits: NDArray[np.float32] | None = None
+    hidden_states: NDArray[np.float32] | None = None
+    attentions: NDArray[np.float32] | None = None
+    """The model's own tensors, where `output_scores` and the like asked for them."""
 
     def __setstate__(self, state: list[Any]) -> None:
         # A pickle from an earlier release lacks the last fields.
@@ -52,7 +58,7 @@ class Experience:
         """Return a copy with torch tensors in place of the arrays."""
         torch = import_module("torch")
         arrays = ("tokens", "logprobs", "action_mask", "top_logprobs", "top_token_ids")
-        names = [name for name in arrays if getattr(self, name) is not None]
+        names = [name for name in (*arrays, *TENSOR_NAMES) if getattr(self, name) is not None]
         return replace(
             self, **{name: torch.as_tensor(getattr(self, name), device=device) for name in names}
         )
@@ -101,6 +107,7 @@ def from_choice(choice: Json, reply: Json, top_logprobs: int = 0) -> Experience:
         model=reply.get("model"),
         message=message,
         **alternatives.of_choice(choice, top_logprobs),
+        **arrays_of(choice),
     )
 
 
@@ -159,6 +166,9 @@ def join_turns(turns: Sequence[Experience]) -> Experience:
         model=last.model if is_one_model else None,
         top_logprobs=_join_rows(turns, "top_logprobs", alternatives.MINUS_INFINITY),
         top_token_ids=_join_rows(turns, "top_token_ids", alternatives.NO_TOKEN),
+        # Their rows are those of one turn's sampled tokens.
+        scores=None if turns[1:] else last.scores,
+        logits=None if turns[1:] else last.logits,
     )
 
 

@@ -24,6 +24,7 @@ from tokenport.client.experience import (
     plain_messages,
 )
 from tokenport.client.sampled_turns import SampledTurns
+from tokenport.client.tensor_arrays import TENSOR_NAMES, arrays_of
 
 T = TypeVar("T")
 Source = str | os.PathLike[str]
@@ -137,7 +138,11 @@ class GatewayCalls:
     def delete_session(self, session: str) -> Call[None]:
         yield ClientRequest("DELETE", f"/sessions/{session}", None, self._api_key)
 
-    def logprobs(self, tokens: Any, temperature: float, top_logprobs: int | None) -> Call[Any]:
+    def logprobs(
+        self, tokens: Any, temperature: float, top_logprobs: int | None, outputs: Json
+    ) -> Call[Any]:
+        if unknown := outputs.keys() - {f"output_{name}" for name in TENSOR_NAMES}:
+            raise TypeError(f"logprobs() got an unexpected keyword argument '{min(unknown)}'")
         given = _jsonable(tokens)
         is_batch = not _is_ids(given)
         if is_batch and not (given and isinstance(given, list) and all(map(_is_ids, given))):
@@ -146,6 +151,7 @@ class GatewayCalls:
             )
         count = _jsonable(top_logprobs)
         fields = {"prompt": given, "temperature": temperature, "top_logprobs": count}
+        fields |= {name: _jsonable(value) for name, value in outputs.items()}
         reply = yield self.post("/v1/logprobs", fields)
         results = [_scored_tokens(each, count) for each in reply["data"]]
         return results if is_batch else results[0]
@@ -211,10 +217,10 @@ def _split_off_alternatives(sampling: Json) -> tuple[int, Json]:
 
 def _scored_tokens(scored: Json, count: int | None) -> NDArray[np.float32] | SequenceLogprobs:
     logprobs = np.array(scored["logprobs"][1:], dtype=np.float32)
-    if count is None:
+    if not (tensors := arrays_of(scored)) and count is None:
         return logprobs
-    top = of_scores(scored, 1, count)
-    return SequenceLogprobs(logprobs, weight_version=scored["weight_version"], **top)
+    top = of_scores(scored, 1, count or 0)
+    return SequenceLogprobs(logprobs, weight_version=scored["weight_version"], **top, **tensors)
 
 
 def _is_ids(value: Any) -> bool:

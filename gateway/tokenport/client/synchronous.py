@@ -40,14 +40,14 @@ class Client(BaseClient):
         return self._record(self._run(self._calls.chat(messages, sampling)))
 
     def logprobs(
-        self, tokens: Any, temperature: float = 1.0, top_logprobs: int | None = None
+        self, tokens: Any, temperature: float = 1.0, top_logprobs: int | None = None, **outputs: Any
     ) -> Any:
         """Return the logprob of each token but the first, given the tokens before it.
 
-        The result is an array, or with `top_logprobs` a `SequenceLogprobs`. A batch of sequences
-        gives a list of those.
+        The result is an array, or a `SequenceLogprobs` with `top_logprobs` or with an output such
+        as `output_hidden_states=[-1]`. A batch of sequences gives a list of those.
         """
-        return self._run(self._calls.logprobs(tokens, temperature, top_logprobs))
+        return self._run(self._calls.logprobs(tokens, temperature, top_logprobs, outputs))
 
     def perplexity(
         self,

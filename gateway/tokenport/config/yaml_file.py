@@ -144,5 +144,7 @@ def _resolve_paths(config: Config, folder: Path) -> None:
         for replica in model.replicas:
             replica.loras = {name: resolve(source) for name, source in replica.loras.items()}
             replica.source = replica.source and resolve(replica.source)
+            if draft := replica.options.get("draft_model"):
+                replica.options["draft_model"] = resolve(draft)
             for key, file in replica.tls or ():
                 setattr(replica.tls, key, file and resolve(file))

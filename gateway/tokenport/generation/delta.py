@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from tokenport.generation.tensors import Tensor
 from tokenport.text.parsers.tool_parser import ToolCallDelta
 from tokenport_adapters.protocol import FinishReason, Logprob, RoutedExperts
 
@@ -41,6 +42,8 @@ class Delta(Struct):
     """In the last delta, each weight version that made tokens, with where those end."""
     experts: RoutedExperts | None = None
     """In the last delta, the experts of the whole sequence."""
+    tensors: dict[str, Tensor] | None = None
+    """In the last delta, the tensors that were asked for, by name."""
 
     def add_calls(self, calls: list[ToolCallDelta]) -> None:
         """Append calls, or their parts. A chunk may name each call only once."""
@@ -64,4 +67,4 @@ class Delta(Struct):
         self.schema_error = later.schema_error
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
         self.replica, self.cached_tokens = later.replica, later.cached_tokens
-        self.replicas = later.replicas
+        self.replicas, self.tensors = later.replicas, later.tensors

@@ -10,6 +10,7 @@ from tokenport.generation.merge import Batches, merge
 from tokenport.generation.output_processor import OutputProcessor, make_end_check
 from tokenport.generation.plan import Plan
 from tokenport.generation.schema_check import SchemaCheck
+from tokenport.generation.tensors import TensorJoiner
 from tokenport.generation.training_extras import TrainingExtras
 from tokenport.models.model import Model
 from tokenport.routing.failover import ABORTED, RESTART, SequenceRun
@@ -58,16 +59,19 @@ async def _run_sequence(model: Model, plan: Plan, index: int, lease: Lease) -> B
     source = plan.aborts[index].guard(run.steps()) if plan.aborts else run.steps()
     processor = OutputProcessor(plan, index, model.tokenizer)
     extras = TrainingExtras.of(plan.jobs[index], model.limits)
-    check = SchemaCheck(plan) if plan.checker else None
+    check, tensors = SchemaCheck(plan) if plan.checker else None, _joiner(model, plan, index)
     async with aclosing(source) as steps:
         async for step in steps:
             if step is RESTART:
                 check = SchemaCheck(plan) if plan.checker else None
+                tensors = _joiner(model, plan, index)
                 processor = OutputProcessor(plan, index, model.tokenizer)
                 extras = TrainingExtras.of(plan.jobs[index], model.limits)
             elif delta := processor.process(step):
                 if extras:
                     extras.add(step, delta)
+                if tensors:
+                    tensors.add(step.tensors, delta.count)
                 if check:
                     check.add(delta)
                 if step is ABORTED:
@@ -87,7 +91,14 @@ async def _run_sequence(model: Model, plan: Plan, index: int, lease: Lease) -> B
     delta.replicas = tuple(run.replica_names)
     if check:
         await check.finish(delta)
+    if tensors:
+        delta.tensors = await tensors.join()
     yield [delta]
+
+
+def _joiner(model: Model, plan: Plan, index: int) -> TensorJoiner | None:
+    job = plan.jobs[index]
+    return TensorJoiner(model, job, plan.fields.renormalize_logits) if job.tensors else None
 
 
 async def _search_beams(model: Model, plan: Plan, first: int, lease: Lease) -> Batches[Delta]:

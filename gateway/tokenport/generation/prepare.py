@@ -21,6 +21,7 @@ from tokenport.generation.inputs.prompts import Prompt, text_prompt, too_long
 from tokenport.generation.limits import check_entries, check_sequences
 from tokenport.generation.plan import OutputOptions, Plan
 from tokenport.generation.sampling_params import id_set, resolve_sampling
+from tokenport.generation.tensors import check_tensor_size, tensor_request
 from tokenport.models.model import Model
 from tokenport.params.sampling_fields import GenerationFields
 from tokenport.text.budget import charge_budget
@@ -89,6 +90,8 @@ def prepare(
             beam_jobs += [first_beam_job(job, beam_search, model.vocab_size)] * beam_search.beams
             check_sequences(len(beam_jobs), model.limits, "num_beams")
     check_entries(jobs, model.limits)
+    if template.tensors:
+        check_tensor_size(model, jobs)
     return Plan(fitted, jobs, fields, output, beam_search=beam_search, beam_jobs=beam_jobs)
 
 
@@ -122,6 +125,7 @@ def _job_template(model: Model, resolved: ResolvedFields, output: OutputOptions)
         chosen_ids=output.chosen_ids,
         with_masks=output.masks,
         experts_from=output.experts_from,
+        tensors=tensor_request(model, fields),
         cache_salt=fields.cache_salt,
         priority=fields.priority,
         # A stream that is left unread must not pass for a silent one.
@@ -183,6 +187,10 @@ def _check_output_options(
         refuse(("num_beams", "penalty_alpha", "guidance_scale"), "return_sampling_mask")
     if job.experts_from is not None:
         refuse(("num_beams", "penalty_alpha", "guidance_scale"), "return_routed_experts")
+    if job.tensors:
+        refuse(("num_beams", "penalty_alpha"), "output_scores, output_logits or a layer's outputs")
+    if job.tensors and job.tensors.has_layers:
+        refuse(["guidance_scale"], "output_hidden_states or output_attentions")
     if job.logprobs_mode != "raw":
         refuse(["num_beams"], f"logprobs_mode: {fields.logprobs_mode}; a beam's logprobs are raw")
     if model.decoder_start is not None:

@@ -7,6 +7,8 @@ from itertools import compress
 from operator import attrgetter
 
 from tokenport.generation.merge import gather_or_cancel
+from tokenport.generation.tensors import Tensor, TensorJoiner
+from tokenport.models.model import Model
 from tokenport.routing.failover import SequenceRun
 from tokenport.routing.lease import Lease
 from tokenport_adapters.protocol import Alternatives, Job, Logprob
@@ -21,6 +23,7 @@ class Scores:
     start: int
     next: Alternatives | None
     replica: str
+    tensors: dict[str, Tensor]
 
     def mask(self, wanted: list[int]) -> list[int]:
         assert len(wanted) == len(self.entries)
@@ -33,17 +36,18 @@ class Scores:
         return math.fsum(map(attrgetter("value"), counted)), all(rank == 1 for rank in ranks)
 
 
-async def score(jobs: list[Job], lease: Lease) -> list[Scores]:
-    return await gather_or_cancel([_score_one(job, lease) for job in jobs])
+async def score(model: Model, jobs: list[Job], lease: Lease) -> list[Scores]:
+    return await gather_or_cancel([_score_one(model, job, lease) for job in jobs])
 
 
-async def _score_one(job: Job, lease: Lease) -> Scores:
+async def _score_one(model: Model, job: Job, lease: Lease) -> Scores:
     assert job.scoring
     start = job.scoring.start + job.prompt_tokens - len(job.prompt)
     entries: list[Logprob | None] = [None] * start
-    run, likeliest = SequenceRun(lease, job), None
+    run, likeliest, tensors = SequenceRun(lease, job), None, TensorJoiner(model, job)
     async with aclosing(run.steps()) as steps:
         async for step in steps:
             entries += step.scores
             likeliest = step.next or likeliest
-    return Scores(entries, start, likeliest, run.finish())
+            tensors.add(step.tensors)
+    return Scores(entries, start, likeliest, run.finish(), await tensors.join())

@@ -13,9 +13,9 @@ from tokenport.params.field_types import (
     ShortInAll,
     SomeTokenIds,
     TokenIds,
-    Unavailable,
     empty,
 )
+from tokenport.params.tensor_fields import TensorFields
 from tokenport.params.validation import Fields, refusal
 
 _SomeIds = Annotated[FewTokenIds, Field(min_length=1)]
@@ -29,12 +29,6 @@ _UNSUPPORTED = (
     *("cache_implementation", "prompt_lookup_num_tokens", "remove_invalid_values"),
     "watermarking_config",
 )
-_ALTERNATIVES = {
-    "output_scores": "logprobs, with logprobs_mode: processed; a beam always has its score",
-    "output_logits": "logprobs, or next in /v1/logprobs",
-    "output_attentions": "transformers itself, since a server's kernels do not keep them",
-    "output_hidden_states": "/v1/embeddings, on a model with task: embed",
-}
 
 Strategy = Literal[
     "generate",
@@ -55,7 +49,7 @@ class ChosenProcessor(Fields):
     args: dict[str, Any] = empty(dict)
 
 
-class TransformersFields(Fields):
+class TransformersFields(TensorFields):
     """The decoding parameters that have the names and meanings of transformers' `generate`."""
 
     hints: ClassVar[Mapping[str, str]] = {
@@ -117,17 +111,9 @@ class TransformersFields(Fields):
     low_memory: Ignored = None
     synced_gpus: Ignored = None
     return_dict_in_generate: Ignored = None
-    output_scores: Unavailable = None
-    output_logits: Unavailable = None
-    output_attentions: Unavailable = None
-    output_hidden_states: Unavailable = None
 
     @model_validator(mode="after")
-    def _refuse_unavailable(self) -> Self:
-        for name in self.model_fields_set & _ALTERNATIVES.keys():
-            if getattr(self, name):
-                message = f"is not available; use {_ALTERNATIVES[name]}"
-                raise refusal(name, message, "unsupported_parameter")
+    def _has_one_negative_prompt(self) -> Self:
         if self.negative_prompt is not None and self.negative_prompt_ids:
             raise refusal("negative_prompt_ids", "cannot go with negative_prompt")
         return self

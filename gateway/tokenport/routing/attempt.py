@@ -177,6 +177,9 @@ class Attempt:
         if step.scores or step.next:
             self._scores += map(packed, step.scores)
             self._next = step.next or self._next
+        if step.drafted:
+            self._replica.metrics.drafted.inc(step.drafted)
+            self._replica.metrics.accepted.inc(step.accepted)
         if step.cached is not None and self.cached_tokens is None:
             self.cached_tokens, metrics = max(step.cached, 0), self._replica.metrics
             metrics.cache_queries.inc(len(self._job.prompt) + len(self._job.output))

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from copy import deepcopy
 from dataclasses import replace
 from functools import cache
 
@@ -13,10 +14,12 @@ from tests.support.engines.drive import Driver
 from tests.support.parts import converted, require
 from tests.support.references.forward_pass import Reference, assert_close
 from tests.support.references.weights import random_model
+from tokenport_adapters.errors import LoadError
+from tokenport_adapters.local.drafts.draft_loader import load_speculator
 from tokenport_adapters.local.transformers.batching.kv_blocks import KVBlock
 from tokenport_adapters.local.transformers.causal_lm import CausalLM
 from tokenport_adapters.local.transformers.load import load as load_transformers
-from tokenport_adapters.protocol import Job, Sampling, Scoring
+from tokenport_adapters.protocol import Job, Sampling, Scoring, TensorRequest
 from tokenport_adapters.registry import ReplicaSpec
 
 TOLERANCE = 1e-4
@@ -275,3 +278,42 @@ def test_sequences_of_uneven_lengths_decode_in_one_pass(serve, architecture, mon
     monkeypatch.setattr(CausalLM, "forward", record)
     served.run(*(sampled(served.tokens(n), 10) for n in (16, 17, 19, 20)))
     assert rows[-7:-2] == [4] * 5
+
+
+def test_rejected_drafts_leave_no_trace_and_a_recurrent_model_refuses_them(served):
+    spec = ReplicaSpec("a", "b", {"draft": "ngram"})
+    if not served.runner.capacity.can_truncate:
+        with pytest.raises(LoadError, match="recurrent"):
+            load_speculator(None, spec, served.runner)
+        return
+    served.driver = Driver(served.runner, load_speculator(None, spec, served.runner))
+    few = Sampling(allowed_token_ids=(101, 102))
+    jobs = [sampled(served.rng.choices([101, 102], k=n), 40, n, sampling=few) for n in (9, 30, 14)]
+    for batch in (jobs[:1], jobs[1:]):
+        assert all(0 < each.accepted < each.drafted for each in served.run(*batch))
+
+
+@pytest.mark.parametrize("architecture", [*WINDOWED, *RECURRENT, "rwkv", "openai-gpt"])
+def test_hidden_states_and_attentions_are_the_models_own_in_a_batch(serve, architecture):
+    (served := serve("transformers", architecture)).restart(cache_tokens=90, batch_tokens=16)
+    info = served.runner.info
+    counts = [(shape or [0])[0] for shape in (info.hidden_shape, info.attention_shape)]
+    hidden, attentions = (tuple(range(count)) for count in counts)
+    asked = [TensorRequest(hidden_layers=hidden), TensorRequest(True, True, hidden, attentions)]
+    jobs = [sampled(served.tokens(n), 15, tensors=x) for n, x in zip((9, 21), asked, strict=True)]
+    _, *outcomes, _ = served.run(sampled(served.tokens(12), 25), *jobs, sampled([5], 20))
+    assert hidden and bool(attentions) == (architecture not in ("mamba", "mamba2", "rwkv"))
+    model = deepcopy(served.reference.model)
+    model.set_attn_implementation("eager")
+    for job, outcome in zip(jobs, outcomes, strict=True):
+        ids = torch.tensor([job.prompt + outcome.ids[:-1]])
+        with torch.no_grad():
+            own = model(ids, output_hidden_states=True, output_attentions=bool(attentions))
+        for name in ("hidden_states", "attentions")[: 1 + bool(job.tensors.attention_layers)]:
+            expected, covered = torch.cat(own[name]).numpy(), set()
+            for part in (each for each in outcome.tensors if each.name == name):
+                rows = np.frombuffer(part.data, "<f4").reshape(part.shape)
+                wanted = expected[..., part.start : part.end, : part.shape[-1]]
+                np.testing.assert_allclose(rows, wanted, atol=1e-3)
+                covered.update(range(part.start, part.end))
+            assert covered == set(range(ids.shape[1]))

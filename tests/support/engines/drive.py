@@ -20,13 +20,16 @@ class JobOutput:
     failure: SequenceError | None = None
     cached: int = 0
     waits: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    tensors: list = field(default_factory=list)
 
 
 class Driver:
     """A stand-in for the worker: it submits jobs, steps the scheduler and collects the outputs."""
 
-    def __init__(self, runner):
-        self.scheduler = Scheduler(runner, self._receive, SamplingResources())
+    def __init__(self, runner, speculator=None):
+        self.scheduler = Scheduler(runner, self._receive, SamplingResources(), speculator)
         self.outcomes = defaultdict(JobOutput)
         self.finished = []
         self._count = 0
@@ -61,5 +64,8 @@ class Driver:
             outcome.next, outcome.finish = step.next or outcome.next, step.finish
             outcome.cached += step.cached or 0
             outcome.waits += step.queued
+            outcome.drafted += step.drafted
+            outcome.accepted += step.accepted
+            outcome.tensors += step.tensors
             if step.finish:
                 self.finished.append(key)

@@ -25,6 +25,7 @@ from tokenport_adapters.updates import Files
 
 _NOT_SCRIPTED = ("logprob_token_ids", "prompt_logprob_token_ids")
 _NOT_SCRIPTED += ("return_sampling_mask", "return_routed_experts")
+_NOT_SCRIPTED += ("output_scores", "output_logits", "output_hidden_states", "output_attentions")
 
 
 class Options(BaseModel):

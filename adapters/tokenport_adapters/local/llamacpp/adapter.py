@@ -19,6 +19,8 @@ _CAPABILITIES = CAPABILITIES - {
     "penalty_alpha",
     "encoder_decoder",
     "return_routed_experts",
+    "output_hidden_states",
+    "output_attentions",
 }
 
 CacheType = Literal["f32", "f16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from tokenport_adapters.protocol import TensorName, TensorPart
+
 Array = Any
 
 
@@ -29,6 +31,10 @@ def copy_as_float64(array: Array) -> Array:
 
 def as_bytes(row: Array, dtype: str = "<f4") -> bytes:
     return np.asarray(row if isinstance(row, np.ndarray) else row.cpu(), dtype).tobytes()
+
+
+def as_part(name: TensorName, start: int, array: Array) -> TensorPart:
+    return TensorPart(name, start, tuple(array.shape), as_bytes(array))
 
 
 def descending(row: Array) -> Array:

@@ -9,6 +9,7 @@ import torch
 
 from tokenport_adapters.local.sampling.arrays import Array
 from tokenport_adapters.local.transformers.experts import ExpertReader
+from tokenport_adapters.local.transformers.layer_outputs import LayerReader
 from tokenport_adapters.local.transformers.loras import PeftLoras
 from tokenport_adapters.local.transformers.vision import ImageReader
 from tokenport_adapters.protocol import Media
@@ -31,6 +32,7 @@ class CausalLM:
         self.experts: Any = None
         """Likewise each token's experts, unless the model has none or does not show them."""
         self._expert_reader = ExpertReader(module)
+        self.layers = LayerReader(module)
         self._call, self.is_compiled = module, False
 
     def compile(self, settings: dict[str, Any]) -> None:

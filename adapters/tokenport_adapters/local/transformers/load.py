@@ -90,6 +90,8 @@ def _causal(
     info = EngineInfo(_context_length(config, spec), logits.shape[-1], _precision(module))
     # A hook would have a compiled model compiled again.
     info = replace(info, routes_experts=model.experts is not None and not options.compile)
+    if not options.compile:
+        info = model.layers.described(info, lambda: model.forward([[0, 1, 2]], None, last=1))
     try:
         layout = CacheLayout(cache, 3, masks_a_window(model, config))
         rules = batch_rules(model, layout, config, info)

@@ -3,7 +3,7 @@
 Each sequence has a cache of its own that only ever grows, and a forward pass of its own.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from tokenport_adapters.local.runner import Capacity, RunnerLoras, TokenChunk
 from tokenport_adapters.local.sampling.arrays import Array, array_module
 from tokenport_adapters.local.transformers.causal_lm import CausalLM, for_sampler
-from tokenport_adapters.protocol import EngineInfo
+from tokenport_adapters.protocol import EngineInfo, TensorPart, TensorRequest
 
 
 @dataclass(slots=True)
@@ -24,6 +24,8 @@ class _History:
     states: list[Array] | None = None
     """The hidden states of the latest chunk's tokens, if the chunk wants them."""
     experts: list[Array] | None = None
+    layers: TensorRequest | None = None
+    parts: list[TensorPart] = field(default_factory=list)
 
 
 class UnbatchedRunner:
@@ -33,15 +35,17 @@ class UnbatchedRunner:
         self.loras: RunnerLoras = model.loras
         self.states: dict[int, Array] = {}
         self.experts: dict[int, Array] = {}
+        self.parts: dict[int, list[TensorPart]] = {}
         self._histories: dict[int, _History] = {}
         self._extends_in_chunks = self._chunks_match_single_steps()
 
     def forward(self, chunks: list[TokenChunk]) -> list[Array]:
-        outputs, self.states, self.experts = [], {}, {}
+        outputs, self.states, self.experts, self.parts = [], {}, {}, {}
         for chunk in chunks:
             history = self._histories.setdefault(chunk.slot, _History())
             history.states = [] if chunk.wants_states else None
             history.experts = [] if chunk.wants_experts else None
+            history.layers, history.parts = chunk.layers, self.parts.setdefault(chunk.slot, [])
             at_once = self._extends_in_chunks or history.cache is None
             extend = self._extend if at_once else self._extend_singly
             outputs.append(for_sampler(extend(history, chunk.tokens, chunk.num_logits)))
@@ -68,9 +72,14 @@ class UnbatchedRunner:
             end = len(history.tokens)
             inputs["position_ids"] = torch.arange(end - len(uncomputed), end)[None]
         wants = history.states is not None, history.experts is not None
-        logits, history.cache = self._model.forward(
-            [uncomputed], history.cache, num_logits, (), *wants, **inputs
-        )
+        with self._model.layers.watching([history.layers]):
+            logits, history.cache = self._model.forward(
+                [uncomputed], history.cache, num_logits, (), *wants, **inputs
+            )
+            if history.layers:
+                new = TokenChunk(0, len(history.tokens) - len(tokens), tokens, 0)
+                new = replace(new, layers=history.layers)
+                history.parts += self._model.layers.parts(new, 0, slice(-len(tokens), None))
         if history.states is not None:
             history.states.append(self._model.states[0, -len(tokens) :])
         if history.experts is not None:

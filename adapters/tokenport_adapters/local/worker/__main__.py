@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from tokenport_adapters._common.child_process import Channel
 from tokenport_adapters._common.grammar_matcher import GrammarVocabulary, VocabularyPieces
 from tokenport_adapters.errors import LoadError
+from tokenport_adapters.local.drafts.draft_loader import load_speculator
 from tokenport_adapters.local.runner import LoadedModel, Loader
 from tokenport_adapters.local.sampling.logits_processors import import_processors
 from tokenport_adapters.local.worker.embedding_scheduler import EmbeddingScheduler
@@ -162,7 +163,8 @@ class Worker:
         if spec.task == "embed":
             self._scheduler = EmbeddingScheduler(runner, self._send_report)
         else:
-            self._scheduler = Scheduler(runner, self._send_report, self._resources)
+            speculator = load_speculator(loader, spec, runner)
+            self._scheduler = Scheduler(runner, self._send_report, self._resources, speculator)
         info = replace(runner.info, weight_version=load.version, cache_slots=runner.capacity.slots)
         reload, sizes = replace(load, spec=spec, fingerprint=found), runner.capacity
         return Loaded(info, sizes.cache_tokens, reload, sizes.snapshots, sizes.snapshot_bytes)

@@ -115,6 +115,11 @@ class KVCacheManager:
                 held = [each.snapshots for each in self._all]
                 evict_least_used(held, self._runner.capacity.snapshots)
 
+    def cut_back(self, slot: Slot, length: int) -> None:
+        """Remove the slot's tokens after the first `length`, or all if the runner cannot."""
+        if length < len(slot.tokens):
+            del slot.tokens[self._runner.truncate(slot.index, length) :]
+
     def free(self, slot: Slot) -> None:
         """Make the slot idle. Its tokens stay in the prefix cache."""
         self.idle.append(slot)

@@ -36,9 +36,8 @@ class ChildSequence(Sequence):
     logits: Array
 
     def __init__(self, parent: Sequence, job: Job, states_from: int | None = None) -> None:
-        super().__init__(
-            parent.key, replace(job, max_tokens=1, output=(), scoring=None), parent.resources
-        )
+        job = replace(job, max_tokens=1, output=(), scoring=None, tensors=None)
+        super().__init__(parent.key, job, parent.resources)
         self.states_from = states_from
         self.states: list[Array] = []
         self.is_done = False

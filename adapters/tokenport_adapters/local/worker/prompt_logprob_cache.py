@@ -32,8 +32,8 @@ class PromptLogprobCache:
         self._prompt, self._start = job.prompt, scoring.start
         self._conditions = job.cache_key, scoring.temperature
         self._top_requested, self._top_stored = scoring.top, min(scoring.top, _MAX_TOP_LOGPROBS)
-        # The logprobs of chosen ids are not kept, so no cache can answer for them.
-        self._can_reuse = not scoring.chosen
+        # Logits and the logprobs of chosen ids are not kept, so no cache can answer for them.
+        self._can_reuse = not (scoring.chosen or (job.tensors and job.tensors.prompt_rows))
 
     @property
     def end(self) -> int:

@@ -4,10 +4,14 @@ import gc
 import logging
 from bisect import insort
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import chain
 from typing import cast
 
-from tokenport_adapters.local.runner import MoeRunner, Runner, TokenChunk
+from msgspec import structs
+
+from tokenport_adapters.local.drafts.speculator import Speculator
+from tokenport_adapters.local.runner import LayerRunner, MoeRunner, Runner, TokenChunk
 from tokenport_adapters.local.sampling.arrays import Array
 from tokenport_adapters.local.worker.ipc import Report, SequenceError
 from tokenport_adapters.local.worker.kv_cache import KVCacheManager, Slot
@@ -25,16 +29,23 @@ _MIN_SHARED_PREFIX = 16
 _MAX_SKIPPED = 16
 # A prefill leaves snapshots for this many of the sequences that wait behind it.
 _LOOKAHEAD = 64
+# A pass holds the attention weights of all layers, however few are wanted.
+_CHUNK_WITH_ATTENTIONS = 64
 
 
 class Scheduler:
     """A continuous batching scheduler: sequences join and leave the batch at every step."""
 
     def __init__(
-        self, runner: Runner, send: Callable[[Report], None], resources: SamplingResources
+        self,
+        runner: Runner,
+        send: Callable[[Report], None],
+        resources: SamplingResources,
+        speculator: Speculator | None = None,
     ) -> None:
         self._resources, self._multi_pass = resources, MultiPassScheduler(runner.capacity.slots)
-        self._runner = runner
+        self._runner, self._speculator = runner, speculator
+        self._drafts: dict[Sequence, list[int]] = {}
         self._send = send
         self._kv_cache, self._limits = KVCacheManager(runner), StepLimits(runner.capacity)
         self._sequences: dict[int, Sequence] = {}
@@ -75,7 +86,8 @@ class Scheduler:
             self._enqueue(child)
         self._preempt()
         chunks = self._schedule()
-        self._kv_cache.evict(self._free_tokens())
+        drafted = self._add_drafts(chunks) if self._speculator else 0
+        self._kv_cache.evict(self._free_tokens() - drafted)
         self._report_queued()
         if self._report:
             self._flush()
@@ -151,6 +163,21 @@ class Scheduler:
                 break
         return chunks
 
+    def _add_drafts(self, chunks: dict[Sequence, TokenChunk]) -> int:
+        """Append drafts to the chunks if the step has room to spare. Return how many tokens."""
+        assert self._speculator
+        self._drafts = {}
+        is_full = self._waiting or 2 * len(chunks) > self._limits.sequences
+        is_prefill = any(self._num_uncomputed(each) > 1 for each in chunks)
+        if not chunks or is_prefill or (is_full and len(chunks) > 1):
+            return 0
+        room = min(self._limits.batch_tokens - len(chunks), self._free_tokens())
+        self._drafts = self._speculator.drafts({each: chunks[each].slot for each in chunks}, room)
+        for sequence, draft in self._drafts.items():
+            tokens = chunks[sequence].tokens + draft
+            chunks[sequence] = replace(chunks[sequence], tokens=tokens, num_logits=len(tokens))
+        return sum(map(len, self._drafts.values()))
+
     def _num_uncomputed(self, sequence: Sequence) -> int:
         return sequence.num_tokens_needed - len(self._running[sequence].tokens)
 
@@ -158,6 +185,8 @@ class Scheduler:
         """Return the sequence's tokens for this step. Chunked prefill cuts them at `budget`."""
         slot = self._running[sequence]
         start = len(slot.tokens)
+        if sequence.layers and sequence.layers.attention_layers:
+            budget = min(budget, _CHUNK_WITH_ATTENTIONS)
         media = sequence.job.media if start < sequence.media_end else ()
         end = sequence.media_end if media else min(sequence.num_tokens_needed, start + budget)
         if self._runner.capacity.snapshots and not media:
@@ -165,7 +194,7 @@ class Scheduler:
             end = slot.plan.chunk_end(start, end)
         num_logits = max(0, end - max(start, sequence.first_logits_position))
         job, tokens = sequence.job, sequence.tokens[start:end]
-        wants = sequence.states_from is not None, job.experts_from is not None
+        wants = sequence.states_from is not None, job.experts_from is not None, sequence.layers
         return TokenChunk(slot.index, start, tokens, num_logits, media, job.encoder, *wants)
 
     def _plan_for_waiting(self, sequence: Sequence, slot: Slot) -> None:
@@ -276,13 +305,33 @@ class Scheduler:
             sequence.record_states(chunk, self._runner.states[chunk.slot])
         if chunk.wants_experts:
             sequence.record_experts(chunk.start, cast(MoeRunner, self._runner).experts[chunk.slot])
+        if chunk.layers and sequence.tensors:
+            sequence.tensors.add_layers(cast(LayerRunner, self._runner).parts[chunk.slot])
         if not chunk.num_logits:
+            return
+        if draft := self._drafts.get(sequence):
+            self._verify(sequence, draft, logits)
             return
         step = sequence.advance(logits, chunk.start + len(chunk.tokens))
         if isinstance(sequence, ChildSequence):
             self._drop(sequence)
             return
         self._report.append((sequence.key, step))
+        if step.finish:
+            self.cancel(sequence.key)
+
+    def _verify(self, sequence: Sequence, draft: list[int], logits: Array) -> None:
+        """Sample a token from each row of logits, for as long as those before were as drafted."""
+        assert self._speculator
+        for accepted, guess in enumerate([*draft, None]):
+            step = sequence.advance(logits[accepted : accepted + 1], len(sequence.tokens))
+            if step.finish or step.ids[0] != guess:
+                break
+            self._report.append((sequence.key, step))
+        self._speculator.record(sequence, len(draft), accepted := accepted + (step.ids == (guess,)))
+        step = structs.replace(step, drafted=len(draft), accepted=accepted)
+        self._report.append((sequence.key, step))
+        self._kv_cache.cut_back(self._running[sequence], len(sequence.tokens) - 1)
         if step.finish:
             self.cancel(sequence.key)
 

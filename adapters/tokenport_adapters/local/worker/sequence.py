@@ -23,6 +23,7 @@ from tokenport_adapters.local.sampling.logits_processors import (
 from tokenport_adapters.local.sampling.logprobs import alternatives, check_logits, score
 from tokenport_adapters.local.sampling.penalties import adjust
 from tokenport_adapters.local.sampling.sampler import sample_token, sampling_mask
+from tokenport_adapters.local.worker.held_tensors import HeldTensors
 from tokenport_adapters.local.worker.prompt_logprob_cache import PromptLogprobCache, common_prefix
 from tokenport_adapters.protocol import FinishReason, Job, Logprob, RoutedExperts, Step
 
@@ -51,6 +52,8 @@ class Sequence:
         self._experts: list[Array] = []
         self._experts_end = job.experts_from
         """The position up to which the experts are known, if any are wanted."""
+        self.tensors = job.tensors and HeldTensors(job.tensors)
+        self.layers = job.tensors if job.tensors and job.tensors.has_layers else None
 
     @cached_property
     def tokens(self) -> list[int]:
@@ -73,7 +76,7 @@ class Sequence:
     @property
     def num_tokens_needed(self) -> int:
         """How many tokens must be in the KV cache. Scoring alone does not need the last one."""
-        return self._length - (0 if self._generates or self._next_count else 1)
+        return self._length - (0 if self._generates or self._next_count or self.tensors else 1)
 
     @property
     def first_logits_position(self) -> int:
@@ -85,9 +88,18 @@ class Sequence:
         """Whether the job can be finished without a forward pass."""
         return self.first_logits_position >= self.num_tokens_needed
 
+    @property
+    def draft_room(self) -> int:
+        """How many tokens may be drafted after the next. Those that are rejected leave no trace."""
+        if len(self.output) == len(self.job.output) or self.layers or self._experts_end is not None:
+            return 0
+        return self.job.max_tokens - len(self.output) - 1
+
     def max_cached_tokens(self, scored: int) -> int:
         """Return how many tokens may come from the prefix cache, given logprobs up to `scored`."""
         most = self._logits_position(scored) if self.states_from is None else self.states_from
+        if self.tensors and self.layers:
+            most = min(most, self.tensors.layers_end)
         return most if self._experts_end is None else min(most, self._experts_end)
 
     def record_experts(self, start: int, rows: Array) -> None:
@@ -128,6 +140,13 @@ class Sequence:
         step = self._step(logits, end, tuple(scores))
         self.logprob_cache.add(scores)
         self._next_count = 0 if step.next else self._next_count
+        if self.tensors and self.tensors.request.prompt_rows and self.job.scoring:
+            self.tensors.add_prompt(end - len(logits), logits, self.job.scoring.temperature)
+        return self._with_tensors(step)
+
+    def _with_tensors(self, step: Step) -> Step:
+        if self.tensors and (step.ids or step.finish):
+            return replace(step, tensors=step.tensors + self.tensors.take())
         return step
 
     def _step(self, logits: Array, end: int, scores: tuple[Logprob, ...]) -> Step:
@@ -148,11 +167,16 @@ class Sequence:
     def sample(self, logits: Array, guided: Array) -> Step:
         """Sample from `guided` and append the token. Raw logprobs are those of `logits`."""
         job, scores = self.job, self.scores(guided)
+        adjusted = copy_as_float64(scores) if self.tensors else scores
         token, logprob = sample_token(logits, scores, job, len(self.output))
-        if not (job.with_masks or self._experts):
+        if not (job.with_masks or self._experts or self.tensors):
             return self.append(token, logprob)
+        if self.tensors:
+            position, temperature = self._length - 1, job.sampling.temperature
+            self.tensors.add_sampled(position, logits, adjusted, scores, temperature)
         masks = (sampling_mask(scores, job, token),) if job.with_masks else ()
-        return replace(self.append(token, logprob), masks=masks, experts=self._take_experts())
+        step = replace(self.append(token, logprob), masks=masks, experts=self._take_experts())
+        return self._with_tensors(step)
 
     def _take_experts(self) -> RoutedExperts | None:
         if not (self._experts and self._experts_end):

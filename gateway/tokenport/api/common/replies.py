@@ -2,6 +2,8 @@
 
 from msgspec import UNSET, Struct, UnsetType
 
+from tokenport.generation.tensors import Tensor
+
 
 class ScoringUsage(Struct):
     prompt_tokens: int
@@ -10,6 +12,15 @@ class ScoringUsage(Struct):
 
 class CompletionTokensDetails(Struct):
     reasoning_tokens: int
+
+
+class WithTensors(Struct, kw_only=True):
+    """The model's own tensors, where they were asked for."""
+
+    scores: Tensor | UnsetType = UNSET
+    logits: Tensor | UnsetType = UNSET
+    hidden_states: Tensor | UnsetType = UNSET
+    attentions: Tensor | UnsetType = UNSET
 
 
 class PromptTokensDetails(Struct):

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from tokenport.api.common.replies import ScoringUsage
+from tokenport.api.common.replies import ScoringUsage, WithTensors
 
 
 class Alternative(Struct, gc=False):
@@ -14,7 +14,7 @@ class Alternative(Struct, gc=False):
     logprob: float
 
 
-class ScoredInput(Struct, kw_only=True):
+class ScoredInput(WithTensors, kw_only=True):
     object: Literal["logprobs"] = "logprobs"
     index: int
     replica: str

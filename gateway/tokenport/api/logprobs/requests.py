@@ -19,12 +19,13 @@ from tokenport.params.field_types import (
     empty,
 )
 from tokenport.params.sampling_fields import SchedulingFields
+from tokenport.params.tensor_fields import TensorFields
 from tokenport.params.validation import refusal
 
 _Rows = Annotated[list[ChosenIds | None], NonEmpty]
 
 
-class LogprobsRequest(PromptOrMessages, EngineRequest, SchedulingFields):
+class LogprobsRequest(PromptOrMessages, EngineRequest, SchedulingFields, TensorFields):
     prompt: Prompts | None = None
     """A string, token ids, or a list of either."""
     messages: Messages | Annotated[list[Messages], NonEmpty] | None = None

@@ -1,6 +1,7 @@
 """POST /v1/logprobs"""
 
 from functools import partial
+from typing import Any
 
 from fastapi import APIRouter
 from msgspec import UNSET
@@ -21,6 +22,7 @@ from tokenport.errors import ApiError
 from tokenport.generation.inputs.scoring_inputs import ScoringInput, ScoringInputBuilder, TextOrIds
 from tokenport.generation.limits import check_alternatives, check_entries, check_sequences
 from tokenport.generation.score import Scores, score
+from tokenport.generation.tensors import check_tensor_size, tensor_request
 from tokenport.models.model import Model
 from tokenport.routing.lease import Lease
 from tokenport.text.chat.renderer import ChatInput
@@ -48,8 +50,9 @@ async def logprobs(context: RequestContext, request: LogprobsRequest) -> replies
     work = partial(_jobs, model, request, inputs, target.lora_key)
     jobs = await context.preprocess(model, work) if request.logprob_token_ids else work()
     check_entries(jobs, model.limits)
+    check_tensor_size(model, jobs)
     lease = await context.resources.admit(target, jobs, request.weight_version)
-    results = await score(jobs, lease)
+    results = await score(model, jobs, lease)
     formatter = TokenFormatter(model.vocabulary, request.return_tokens_as_token_ids)
     data = lazy_list(
         partial(_render, formatter, lease, bool(request.logprob_token_ids)),
@@ -118,6 +121,7 @@ def _jobs(
             chosen=chosen_rows(model, chosen[index], first, len(scored.ids)),
         )
         job = Job(scored.ids, 0, scoring=scoring, lora=lora, cache_salt=request.cache_salt)
+        job = replace(job, tensors=tensor_request(model, request, prompt_rows=True))
         jobs.append(
             _split_off_encoder(
                 model, replace(job, priority=request.priority), scored.encoder_length
@@ -148,6 +152,7 @@ def _render(
 ) -> replies.ScoredInput:
     mask = scores.mask(scored.mask)
     total, is_greedy = scores.summary(mask)
+    tensors: dict[str, Any] = scores.tensors
     return replies.ScoredInput(
         index=index,
         replica=scores.replica,
@@ -165,6 +170,7 @@ def _render(
         chosen_logprobs=lazy_list(partial(_chosen, formatter), scores.entries)
         if has_chosen
         else UNSET,
+        **tensors,
     )
 
 

@@ -4,11 +4,11 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from tokenport.api.common.replies import PromptLogprobs, ScoringUsage, Usage
+from tokenport.api.common.replies import PromptLogprobs, ScoringUsage, Usage, WithTensors
 from tokenport.api.common.version_spans import VersionSpan
 
 
-class Choice(Struct, kw_only=True):
+class Choice(WithTensors, kw_only=True):
     index: int
     finish_reason: Literal["stop", "length", "tool_calls", "abort", "content_filter"] | None = None
     stop_reason: str | int | UnsetType | None = UNSET

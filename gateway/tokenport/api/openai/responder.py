@@ -84,6 +84,7 @@ class Responder(ABC, Generic[Reply]):
         if delta.finish_reason:
             fields["finish_reason"], fields["stop_reason"] = delta.finish_reason, delta.stop_reason
             fields["replica"], fields["schema_error"] = delta.replica, delta.schema_error or UNSET
+            fields |= delta.tensors or {}
             if len(delta.replicas) > 1:
                 fields["replicas"] = list(delta.replicas)
             fields["weight_version"] = last_version(delta, self._lease)

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeVar
 from msgspec import UNSET, Struct, UnsetType
 
 from tokenport.api.common.logprob_format import json_logprob, json_value_of
+from tokenport.api.common.replies import WithTensors
 from tokenport.api.common.trainer_fields import mask_ids
 from tokenport.api.common.version_spans import VersionSpan, spans_if_several
 from tokenport.api.http.json_writer import lazy_list
@@ -27,7 +28,7 @@ class Finish(Struct):
     message: str | UnsetType = UNSET
 
 
-class MetaInfo(Struct):
+class MetaInfo(WithTensors):
     id: str
     prompt_tokens: int
     completion_tokens: int = 0
@@ -104,6 +105,8 @@ class ReplyBuilder:
             meta.weight_version = delta.versions[-1][0]
             meta.weight_versions = spans_if_several(delta.versions)
         if delta.finish_reason:
+            for name, tensor in (delta.tensors or {}).items():
+                setattr(meta, name, tensor)
             meta.routed_experts = delta.experts.data if delta.experts else UNSET
             meta.finish_reason, meta.replica = self._finish(delta), delta.replica or None
             meta.score = UNSET if delta.score is None else delta.score

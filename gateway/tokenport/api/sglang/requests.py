@@ -15,6 +15,7 @@ from tokenport.config.schema import Limits
 from tokenport.errors import ApiError, over_limit
 from tokenport.params.field_types import Count, Ignored, Off, SomeTokenIds, TokenIds
 from tokenport.params.sampling_fields import GenerationFields
+from tokenport.params.tensor_fields import Layers
 from tokenport.params.validation import BodyRules, Fields, refusal
 from tokenport_adapters.protocol import LogprobsMode
 
@@ -109,7 +110,8 @@ class GenerateRequest(EngineRequest):
     routed_experts_start_len: Count = 0
     return_sampling_mask: bool = False
     log_metrics: Ignored = None
-    return_hidden_states: Off = None
+    return_hidden_states: Layers = False
+    """Another name for output_hidden_states, for every prompt whose sampling_params have none."""
     return_entropy: Off = None
     return_bytes: Off = None
     return_indexer_topk: Off = None
@@ -166,6 +168,8 @@ class GenerateRequest(EngineRequest):
         for (param, prompt), rid, images, sampling, wants_logprobs, start, top, lora, *more in rows:
             if self.logprobs_mode and "logprobs_mode" not in sampling.model_fields_set:
                 sampling.logprobs_mode = self.logprobs_mode
+            if self.return_hidden_states and not sampling.output_hidden_states:
+                sampling.output_hidden_states = self.return_hidden_states
             logprobs, start = (top, start) if wants_logprobs else (None, -1)
             chosen = tuple(more[0] or ()) if wants_logprobs else ()
             experts = self.routed_experts_start_len if more[1] else None

@@ -22,6 +22,7 @@ from tokenport.generation.limits import check_alternatives, check_entries, check
 from tokenport.generation.merge import Batches, gather_or_cancel, merge
 from tokenport.generation.plan import OutputOptions, Plan
 from tokenport.generation.prepare import ResolvedFields, prepare, resolve_fields
+from tokenport.generation.tensors import check_tensor_size
 from tokenport.media.images import InputImage
 from tokenport.models.model import Model
 from tokenport.models.target import Target, find_lora
@@ -62,6 +63,7 @@ async def generate_tokens(
     plans = [replace(plan, aborts=own) for plan, own in zip(plans, aborts, strict=True)]
     check_entries([job for plan in plans for job in plan.jobs], model.limits)
     jobs = [job for plan in plans for job in plan.jobs_to_admit]
+    check_tensor_size(model, jobs)
     check_sequences(len(jobs), model.limits, "sampling_params.num_beams")
     session = request.session_params.id
     lease = await context.resources.admit(target, jobs, request.weight_version, session)

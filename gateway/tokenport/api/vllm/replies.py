@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import UNSET, Struct, UnsetType
 
 from tokenport.api.common.model_changes import ChangeReply
-from tokenport.api.common.replies import PromptLogprobs, Usage
+from tokenport.api.common.replies import PromptLogprobs, Usage, WithTensors
 from tokenport.api.common.version_spans import VersionSpan
 
 
@@ -24,7 +24,7 @@ class IdLogprobs(Struct):
     content: list[SampledId]
 
 
-class TokensChoice(Struct):
+class TokensChoice(WithTensors):
     index: int
     token_ids: list[int]
     logprobs: IdLogprobs | None

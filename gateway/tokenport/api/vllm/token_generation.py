@@ -158,6 +158,8 @@ class TokensResponder:
         if delta.finish_reason:
             choice.replica, choice.weight_version = delta.replica, last_version(delta, self._lease)
             choice.schema_error = delta.schema_error or UNSET
+            for name, tensor in (delta.tensors or {}).items():
+                setattr(choice, name, tensor)
             whole = ((choice.weight_version, delta.count),)
             choice.weight_versions = version_spans(delta.versions or whole)
         return choice

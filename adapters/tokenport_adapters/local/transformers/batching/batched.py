@@ -19,10 +19,12 @@ from tokenport_adapters.local.transformers.batching.kv_blocks import (
 from tokenport_adapters.local.transformers.batching.padding import BatchRules
 from tokenport_adapters.local.transformers.cache_layers import CacheLayout, can_update_in_place
 from tokenport_adapters.local.transformers.causal_lm import CausalLM, for_sampler
-from tokenport_adapters.protocol import EngineInfo
+from tokenport_adapters.protocol import EngineInfo, TensorPart
 
 # A decode batch's KV cache is copied once in this many steps.
 _SPARE_COLUMNS = 64
+# A token with its draft is no wider than this.
+_WIDEST_DECODE = 17
 _Parts = defaultdict[int, list[Array]]
 
 
@@ -42,6 +44,7 @@ class BatchedRunner:
         self.loras: RunnerLoras = model.loras
         self.states: dict[int, Array] = {}
         self.experts: dict[int, Array] = {}
+        self.parts: dict[int, list[TensorPart]] = {}
         self._rows: dict[int, BlockRow] = {}
         self._shared_states: WeakSet[RecurrentState] = WeakSet()
         self._updates_in_place = can_update_in_place()
@@ -51,9 +54,11 @@ class BatchedRunner:
         while self._shared_states:
             self._shared_states.pop().detach()
         logits, states, experts = (_Parts(list) for _ in range(3))
+        self.parts = defaultdict(list)
         for part in [chunks] if self._rules.extends_in_chunks else _token_by_token(chunks):
             for batch in self._rules.batches(part):
-                self._run(batch, logits, states, experts)
+                with self._model.layers.watching([chunk.layers for chunk in batch]):
+                    self._run(batch, logits, states, experts)
         self._release_sparse_blocks()
         self.states = {slot: _joined(parts) for slot, parts in states.items()}
         self.experts = {slot: _joined(parts) for slot, parts in experts.items()}
@@ -70,7 +75,13 @@ class BatchedRunner:
         if length == 0:
             self._rows.pop(slot, None)
             return 0
-        return length if length == self._rows[slot].length else self.copy_prefix(slot, slot, length)
+        if length == self._rows[slot].length:
+            return length
+        if kept := self.copy_prefix(slot, slot, length):
+            # After a rejected draft, the row can then go on in place.
+            block = self._rows[slot].block
+            block.end = max(row.end for row in self._rows.values() if row.block is block)
+        return kept
 
     def snapshot(self, slot: int) -> RecurrentState:
         self._shared_states.add(state := self._rows[slot].state)
@@ -104,6 +115,8 @@ class BatchedRunner:
                 states[chunk.slot].append(self._model.states[index, own])
             if chunk.wants_experts:
                 experts[chunk.slot].append(self._model.experts[index, own])
+            if chunk.layers:
+                self.parts[chunk.slot] += self._model.layers.parts(chunk, index, own)
 
     def _pass(
         self,
@@ -148,7 +161,7 @@ class BatchedRunner:
                 return block
         if not rows and self._layout.is_plain:
             return None
-        if new != 1:
+        if not 0 < new <= _WIDEST_DECODE:
             return KVBlock.blank(self._layout, len(batch), past, new)
         num_rows = max(len(batch), min(len(batch) + len(batch) // 4, self.capacity.slots))
         return KVBlock.blank(self._layout, num_rows, past, _SPARE_COLUMNS)

@@ -7,6 +7,7 @@ its state, so its rows have none: they get equally many new tokens, or are new a
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import filterfalse
 
 import numpy as np
 
@@ -40,13 +41,13 @@ class BatchRules:
             return self.is_recurrent and not chunk.start, len(chunk.tokens), chunk.start
 
         batches: list[list[TokenChunk]] = []
-        for chunk in sorted((chunk for chunk in chunks if not chunk.media), key=size):
+        for chunk in sorted(filterfalse(_runs_alone, chunks), key=size):
             joined = [*batches[-1], chunk] if batches else []
             if joined and self._pads_little(joined) and self._is_exact(joined):
                 batches[-1] = joined
             else:
                 batches.append([chunk])
-        return batches + [[chunk] for chunk in chunks if chunk.media]
+        return batches + [[chunk] for chunk in chunks if _runs_alone(chunk)]
 
     def _pads_little(self, batch: list[TokenChunk]) -> bool:
         cached = [chunk.start * self.attends for chunk in batch]
@@ -88,3 +89,7 @@ class BatchRules:
             # No token sees the padding after it. Masked, that could have an empty window, and NaN.
             mask[index, past + first - chunk.start :] = 1
         return ids, positions, mask if self.attends else mask[:, past:]
+
+
+def _runs_alone(chunk: TokenChunk) -> bool:
+    return bool(chunk.media) or chunk.wants_attentions

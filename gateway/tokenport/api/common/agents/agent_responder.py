@@ -4,10 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, UnsetType
 
 from tokenport.api.common.agents.agent_fields import AgentRequest
 from tokenport.api.common.agents.turn import PartListener, Turn
+from tokenport.api.common.replies import WithTensors
 from tokenport.api.common.version_spans import VersionSpan, last_version, spans_if_several
 from tokenport.api.http.context import RequestContext
 from tokenport.api.http.responses import EventStream
@@ -20,7 +21,7 @@ from tokenport.routing.lease import Lease
 Reply = TypeVar("Reply")
 
 
-class ExactFields(Struct, kw_only=True):
+class ExactFields(WithTensors, kw_only=True):
     """What Tokenport adds to a finished reply."""
 
     prompt_token_ids: list[int] | UnsetType = UNSET
@@ -90,7 +91,7 @@ class AgentResponder(PartListener, ABC, Generic[Reply]):
             "weight_version": last_version(last, self._lease),
             "weight_versions": spans_if_several(last.versions),
         }
-        return {**(ids if self._returns_ids else {}), **source}
+        return {**(ids if self._returns_ids else {}), **source, **(last.tensors or {})}
 
     def take_events(self) -> Sequence[object]:
         events, self.events = self.events, []

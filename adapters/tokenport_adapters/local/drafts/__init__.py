@@ -1,0 +1,1 @@
+"""Speculative decoding: guessing tokens, which the model then checks in one forward pass."""
