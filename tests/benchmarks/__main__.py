@@ -20,6 +20,7 @@ PARTS = (
     "llamacpp",
     "transformers",
     "architectures",
+    "drafts",
     "evaluation",
     "vllm",
     "affinity",

@@ -83,6 +83,7 @@ ON_THE_USUAL_GATEWAY = {
     "decoding": "Paris",
     "evaluation": "|acc   |↑  |",
     "generate": '"aborted":0',
+    "model-outputs": "(2, 49152)",
     "operations": '"state":"draining"',
     "reinforcement-learning": " 0\n",
     "sessions": "tokens are in the loss",
