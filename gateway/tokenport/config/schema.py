@@ -61,8 +61,8 @@ class Limits(Fields):
     """The most sequences that may wait for one model."""
     max_top_logprobs: PositiveInt = 20
     max_logprob_entries: PositiveInt = 4_000_000
-    max_tensor_bytes: PositiveInt = 2**28
     """The most logprobs that a request could return, alternatives included."""
+    max_tensor_bytes: PositiveInt = 2**28
     max_sessions: PositiveInt = 10_000
     max_session_tokens: PositiveInt = 2_000_000
     """The most tokens that one session may hold before a call."""
