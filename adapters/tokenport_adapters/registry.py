@@ -62,6 +62,8 @@ class ReplicaSpec(Struct, frozen=True):
     """Whether the config has LoRA adapters, for an engine that must know so as it starts."""
     is_update: bool = False
     """Whether `source` came from a weight update, so that a trainer may overwrite its files."""
+    worker: tuple[int, int] = (0, 1)
+    """This gateway process's index, and how many of them send the engine requests."""
 
     @property
     def target(self) -> SplitResult:

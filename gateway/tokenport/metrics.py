@@ -73,6 +73,8 @@ class Metrics:
         self.event_loop_lag = self._gauge(
             "event_loop_lag_seconds", "How long ready work waits for the gateway's CPU.", ()
         )
+        self._workers = self._gauge("workers", "Gateway processes that run.", ())
+        self._workers.set(1)
         self._request_series: dict[tuple[str, str, str, int], tuple[Counter, Histogram]] = {}
 
     def count_request(self, labels: tuple[str, str, str, int], seconds: float) -> None:

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import math
+import os
 import signal
 import socket
 from collections.abc import Callable, Iterator
@@ -17,7 +19,9 @@ from tokenport.api.http.uvicorn_internals import (
     is_busy,
     unsent_bytes,
 )
+from tokenport.config.schema import Config
 from tokenport.state import GatewayState
+from tokenport.workers.worker_role import WorkerRole
 
 log = logging.getLogger(__name__)
 
@@ -48,27 +52,33 @@ class GatewayServer(uvicorn.Server):
         self._app = app
         self._state: GatewayState = app.state.gateway
         self._state.shuts_down_gracefully = True
-        self._skips_grace = False
+        self._skips_grace = self._has_reported = False
+        self._loaded = asyncio.Event()
         self._stalled: dict[asyncio.WriteTransport, tuple[int, float]] = {}
 
     async def serve_on(self, listener: socket.socket, url: str, *others: socket.socket) -> None:
         """Serve until stopped, and run the lifespan alongside. A bad model raises `LoadError`."""
-        loaded, stopped = asyncio.Event(), asyncio.Event()
+        loaded, stopped, worker = self._loaded, asyncio.Event(), self._state.worker
 
         async def run_lifespan() -> None:
             try:
                 async with self._app.router.lifespan_context(self._app):
                     loaded.set()
-                    models = ", ".join(self._state.models.deployments)
-                    log.info("ready at %s/v1, serving %s", url, models)
-                    log.info("the inspector is at %s/, and the API docs at %s/docs", url, url)
+                    if not worker:
+                        log_ready(url, self._state.config)
                     await stopped.wait()
             finally:
                 self.should_exit = True
 
         lifespan = asyncio.create_task(run_lifespan())
         try:
-            await self.serve([listener, *others])
+            if worker:
+                _stop_with_supervisor(worker)
+            # Other workers can answer meanwhile, and this one would only refuse.
+            if worker and (worker.index or worker.have_all_started):
+                await _wait_while(lambda: not (loaded.is_set() or lifespan.done()), math.inf)
+            if not lifespan.done():
+                await self.serve([listener, *others])
         finally:
             stopped.set()
             if not loaded.is_set() and lifespan.cancel():
@@ -91,6 +101,9 @@ class GatewayServer(uvicorn.Server):
         self.should_exit = self._state.stopping = True
 
     async def on_tick(self, counter: int) -> bool:
+        if self._loaded.is_set() and not self._has_reported:
+            self._has_reported = True
+            self._state.report_config()
         if counter % _TICKS_A_SECOND == 0:
             self._drop_stalled_clients()
             close_overdue_connections(self)
@@ -124,6 +137,22 @@ class GatewayServer(uvicorn.Server):
             self._stalled[transport] = size, (since := since if size == known_size else now)
             if now - since >= self._state.config.limits.stalled_client_timeout:
                 transport.abort()
+
+
+def log_ready(url: str, config: Config) -> None:
+    log.info("ready at %s/v1, serving %s", url, ", ".join(config.models))
+    log.info("the inspector is at %s/, and the API docs at %s/docs", url, url)
+
+
+def _stop_with_supervisor(worker: WorkerRole) -> None:
+    loop, link = asyncio.get_running_loop(), worker.supervisor.fileno()
+
+    def stop() -> None:
+        loop.remove_reader(link)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    # The supervisor sends nothing, so the link becomes readable only when it has died.
+    loop.add_reader(link, stop)
 
 
 async def _wait_while(condition: Callable[[], bool], seconds: float) -> None:

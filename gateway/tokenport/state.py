@@ -2,10 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import os
+import signal
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
 from contextvars import Context
 from pathlib import Path
+
+from prometheus_client import Metric
 
 from tokenport.access.keys import Keyring
 from tokenport.access.load_shedding import LoadShedder
@@ -23,6 +27,9 @@ from tokenport.models.model_registry import ModelRegistry
 from tokenport.sessions.redis_sessions import RedisSessions
 from tokenport.sessions.session_store import MemorySessions, SessionStore
 from tokenport.text.grammar.checker import GrammarChecker
+from tokenport.workers.worker_checks import check_for_workers
+from tokenport.workers.worker_metrics import WorkerMetrics
+from tokenport.workers.worker_role import WorkerRole
 from tokenport_adapters.errors import LoadError
 
 log = logging.getLogger(__name__)
@@ -37,12 +44,14 @@ class GatewayState:
         file: Path | None = None,
         exposed: bool = False,
         trainer_port: int | None = None,
+        worker: WorkerRole | None = None,
     ) -> None:
         """`file` is what a reload reads. `exposed` says that other machines can reach the port.
 
         A request that comes to `trainer_port` needs no key.
         """
-        self.trainer_port = trainer_port
+        self.trainer_port, self.worker = trainer_port, worker
+        self.worker_metrics = worker and WorkerMetrics(worker.metrics_folder, self._own_metrics)
         self.config, self._file, self._exposed = config, file, exposed
         self.admin_key: str | None = None
         """The admin key of a reloaded config that has none."""
@@ -57,7 +66,8 @@ class GatewayState:
         self._stores = Stores()
         self._shared_aborts: SharedAborts | None = None
         self.sessions: SessionStore = MemorySessions(lambda: self.config.limits)
-        self.models = ModelRegistry(self.config, self.metrics, lambda: self._stores)
+        share = (self.worker.index, self.worker.count) if self.worker else (0, 1)
+        self.models = ModelRegistry(self.config, self.metrics, lambda: self._stores, share)
         self.load_shedder = LoadShedder()
         self.stopping = False
         """Whether a shutdown has begun. /ready then fails, but requests may still be taken."""
@@ -77,11 +87,14 @@ class GatewayState:
                 raise RuntimeError("This gateway is already running. Create an app for each use.")
             self._reset()
         self._loop = asyncio.get_running_loop()
+        scrapes = await self.worker_metrics.listen() if self.worker_metrics else None
         try:
             await self._load()
             yield
         finally:
             await self._close()
+            if scrapes:
+                scrapes.close()
 
     def start_if_needed(self) -> None:
         """Begin to load if no lifespan has run, as a parent app runs none for a mounted one."""
@@ -109,8 +122,46 @@ class GatewayState:
         task.add_done_callback(self._reloads.discard)
         return task
 
+    def reload_all_workers(self) -> None:
+        if self.worker and not self.stopping:
+            os.kill(os.getppid(), signal.SIGHUP)
+
+    def report_config(self) -> None:
+        """Tell a worker's supervisor which config a replacement must start with."""
+        if self.worker:
+            with suppress(OSError):
+                self.worker.supervisor.send(self.config)
+
+    def require_shared(self, what: str) -> None:
+        """Refuse what would be wrong on one of several workers that share no server."""
+        if self.worker and not self._stores.server:
+            message = f"With several workers, {what} needs shared_limits in the server's config."
+            raise ApiError(message, code="unsupported_parameter")
+
+    def update_gauges(self) -> None:
+        gauges, deployments = self.metrics, self.models.deployments
+        gauges.shared_limits_down.set(self.limiter.shared_is_down)
+        gauges.event_loop_lag.set(self.load_shedder.lag)
+        gauges.replica_up.clear()
+        gauges.model_up.clear()
+        for name in {*deployments, *gauges.waiting_by_model}:
+            gauges.waiting.labels(name).set(gauges.waiting_by_model[name])
+        for name, deployment in deployments.items():
+            up = {
+                replica.name: bool(deployment.model) and replica.status.state == "ready"
+                for replica in deployment.pool.replicas
+            }
+            gauges.model_up.labels(name).set(any(up.values()))
+            for replica_name, is_up in up.items():
+                gauges.replica_up.labels(name, replica_name).set(is_up)
+
+    def _own_metrics(self) -> Iterable[Metric]:
+        self.update_gauges()
+        return self.metrics.registry.collect()
+
     async def abort(self, scope: AbortScope) -> int:
         """Abort sequences, on all gateways that share a server. Return how many were running."""
+        self.require_shared("an abort")
         shared = self._shared_aborts
         return await shared.abort(scope) if shared else self.aborts.abort(scope)
 
@@ -173,6 +224,7 @@ class GatewayState:
                 return ApiError(f"The old config stays in force: {error}", code="invalid_config")
             log.info("reloaded, serving %s", ", ".join(self.models.deployments))
             self.metrics.config_applied.set(1)
+            self.report_config()
             self._warn_of_config()
             return None
 
@@ -181,6 +233,8 @@ class GatewayState:
             given = "neither --config nor create_app was given a path"
             raise ConfigFileError(f"there is no file to read, since {given}")
         config = with_admin_key(await asyncio.to_thread(load_config, self._file), self.admin_key)
+        if self.worker:
+            check_for_workers(config, self.worker.count, bool(self.trainer_port))
         shared = self.limiter.prepare(config.shared_limits)
         stores = self._stores_for(config)
         await self.models.reload(config)

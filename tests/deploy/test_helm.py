@@ -275,7 +275,9 @@ def test_only_the_named_peers_reach_the_trainers_port(release):
     install = ["helm", "-n", release.namespace, "install", "my", CHART, "-f-"]
     refused = release.cluster.attempt(*install, given={"trainerPort": {"enabled": True}})
     assert "trainerPort.from" in refused.stderr
-    release.cluster.run(*install, given={"trainerPort": {"enabled": True, "from": peers}})
+    given = {"trainerPort": {"enabled": True, "from": peers}, "workers": 4}
+    release.cluster.run(*install, given=given)
+    assert "--workers 4 " in " ".join(release.container()["args"])
     assert release.container()["args"][-2:] == ["--trainer-port", "8001"]
     assert [each["name"] for each in release.get("service", "my-tokenport")["spec"]["ports"]] == [
         "http"

@@ -31,9 +31,9 @@ def user(content):
 
 
 class Client:
-    def __init__(self, url, model=None, key=None):
+    def __init__(self, url, model=None, key=None, keepalive=5):
         self.url, self.model = url, model
-        limits = httpx.Limits(max_connections=None)
+        limits = httpx.Limits(max_connections=None, keepalive_expiry=keepalive)
         self.http = httpx.Client(base_url=url, timeout=300, limits=limits, **LOOPBACK)
         if key:
             self.http.headers["authorization"] = f"Bearer {key}"

@@ -72,11 +72,13 @@ engineDefaults:
 networkPolicy: {enabled: true, alsoFrom: []}
 
 replicaCount: 2
+# Gateway processes in each pod, one for each core. More than one takes remote engines only.
+workers: 1
 autoscaling: {enabled: false, minReplicas: 2, maxReplicas: 10, targetCPUUtilization: 60}
 podDisruptionBudget: {enabled: true, maxUnavailable: 1}
 service: {type: ClusterIP, port: 8000, annotations: {}}
 
-# A gateway process uses one core at most. Local engines need far more than this.
+# Each worker uses one core at most. Local engines need far more than this.
 resources:
   requests: {cpu: 500m, memory: 512Mi}
 env: []

@@ -43,6 +43,7 @@ class Deployment:
         limits: Limits,
         metrics: Metrics,
         stores: Callable[[], Stores],
+        worker: tuple[int, int],
         previous: "Deployment | None" = None,
     ) -> None:
         # With other weights, nothing is reused: an open stream must never fail over to them.
@@ -50,6 +51,7 @@ class Deployment:
             previous = None
         self.name, self._limits, self._previous = name, limits, previous
         self.config: ModelConfig = config
+        self._worker = worker
         self.model: Model | None = None
         """The model, or None until its tokenizer and all its local engines are loaded."""
         self.desired: DesiredState = previous.desired if previous else DesiredState()
@@ -165,7 +167,7 @@ class Deployment:
         return text
 
     def _group(self, config: ReplicaConfig, metrics: Metrics) -> ReplicaGroup:
-        spec = replica_spec(config, self.config, self.name)
+        spec = replica_spec(config, self.config, self.name, self._worker)
         for group in self._previous._groups if self._previous else ():
             if group.is_reusable_for(config, spec):
                 return group

@@ -17,9 +17,15 @@ from tokenport_adapters.errors import LoadError
 class ModelRegistry:
     """The deployments of the config in force, by their models' names."""
 
-    def __init__(self, config: Config, metrics: Metrics, stores: Callable[[], Stores]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        metrics: Metrics,
+        stores: Callable[[], Stores],
+        worker: tuple[int, int],
+    ) -> None:
         self.deployments: dict[str, Deployment] = {}
-        self._metrics, self._stores = metrics, stores
+        self._metrics, self._stores, self._worker = metrics, stores, worker
         self._retiring: dict[asyncio.Task[None], Deployment] = {}
         self.deployments, self._aliases = self._build(config), Aliases(config.models)
 
@@ -106,10 +112,9 @@ class ModelRegistry:
         return owners[0] if owners else None
 
     def _build(self, config: Config) -> dict[str, Deployment]:
+        shared = config.limits, self._metrics, self._stores, self._worker
         return {
-            name: Deployment(
-                name, each, config.limits, self._metrics, self._stores, self.deployments.get(name)
-            )
+            name: Deployment(name, each, *shared, self.deployments.get(name))
             for name, each in config.models.items()
         }
 

@@ -96,7 +96,7 @@ class VllmEngine(RemoteEngine):
         """The fields that the probes found it to lack, each with the reason."""
         self.versions, self._loras = (
             VllmWeightVersions(self._http),
-            VllmLoras(self._http, options.mix_loras),
+            VllmLoras(self._http, options.mix_loras, workers=spec.worker[1]),
         )
 
     async def close(self) -> None:

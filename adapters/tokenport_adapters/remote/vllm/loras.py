@@ -20,8 +20,8 @@ _LISTINGS = 16
 class VllmLoras:
     """Loads and unloads a vLLM server's LoRA adapters, and notices when it loses them."""
 
-    def __init__(self, http: HttpClient, allows_lm_head: bool) -> None:
-        self._http, self._allows_lm_head = http, allows_lm_head
+    def __init__(self, http: HttpClient, can_mix: bool, workers: int = 1) -> None:
+        self._http, self._can_mix, self._workers = http, can_mix, workers
         self.are_enabled = False
         """Whether the server is known to have been started for adapters."""
         self._added: set[str] = set()
@@ -39,9 +39,14 @@ class VllmLoras:
         return cards
 
     async def inspect(self, source: str) -> Files:
+        if self._workers > 1 and not self._can_mix:
+            raise Unsuitable(
+                "vLLM on a CPU would apply it to other workers' requests too; use one worker, or "
+                "on a GPU, set the option mix_loras"
+            )
         files = await asyncio.to_thread(inspect_adapter, source)
         names = read_shapes([Path(files.path, "adapter_model.safetensors")])
-        if not self._allows_lm_head and any("lm_head.lora_" in name for name in names):
+        if not self._can_mix and any("lm_head.lora_" in name for name in names):
             raise Unsuitable(
                 "vLLM on a CPU would apply its lm_head weights to the base model too; on a GPU, "
                 "set the option mix_loras"

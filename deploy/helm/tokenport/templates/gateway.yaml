@@ -43,6 +43,7 @@ spec:
           image: {{ include "tokenport.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: [serve, --config, /etc/tokenport/config.yaml, --host, 0.0.0.0
+            {{- if gt (int .Values.workers) 1 }}, --workers, {{ .Values.workers | quote }}{{ end }}
             {{- if $trainer.enabled }}, --trainer-host, 0.0.0.0, --trainer-port, "8001"{{ end }}]
           ports:
             - {name: http, containerPort: 8000}

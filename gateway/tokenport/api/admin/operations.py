@@ -17,6 +17,7 @@ async def reload(context: RequestContext) -> ModelList:
     """Read the config file again and apply it. A bad one is refused, and the old one stays."""
     if refusal := await asyncio.shield(context.state.reload()):
         raise refusal
+    context.state.reload_all_workers()
     return model_list(context.state.models, None, is_admin=True)
 
 

@@ -27,6 +27,7 @@ router = APIRouter(route_class=UnmeteredRoute, tags=["Sessions"])
 @router.post("/sessions", openapi_extra=examples(sampling={"sampling": {"temperature": 1}}))
 async def create_session(context: RequestContext, request: NewSession) -> replies.SessionCard:
     """Make a session, under whose base_url an agent's calls are recorded."""
+    context.state.require_shared("a session")
     longest = context.state.config.limits.max_session_ttl
     if (ttl := request.ttl or min(_DEFAULT_TTL, longest)) > longest:
         raise over_limit(f"ttl is {ttl:g}", "max_session_ttl", longest, "ttl")

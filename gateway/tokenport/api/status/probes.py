@@ -40,7 +40,8 @@ async def ready(context: RequestContext) -> Health:
     if context.state.stopping:
         raise shutting_down()
     context.state.start_if_needed()
-    if not context.state.models.ready:
+    worker = context.state.worker
+    if not context.state.models.ready or (worker and not worker.have_all_started):
         message = "The gateway is not ready. /v1/models has the state of each replica."
         raise ApiError(message, code="model_unavailable", status=503, retry_after=2)
     return Health()
@@ -49,11 +50,16 @@ async def ready(context: RequestContext) -> Health:
 @router.get("/metrics")
 async def metrics(context: RequestContext) -> TextReply:
     """Give the metrics, in Prometheus's text format."""
-    _update_gauges(context.state)
-    _describe_replicas(
-        context.state, context.is_trainer or context.state.keyring.is_admin(context.headers)
-    )
-    return TextReply(generate_latest(context.state.metrics.registry), CONTENT_TYPE_PLAIN_0_0_4)
+    state = context.state
+    is_admin = context.is_trainer or state.keyring.is_admin(context.headers)
+    if state.worker_metrics:
+        merged = await state.worker_metrics.merged()
+        _describe_replicas(state, is_admin)
+        merged.families.extend(state.metrics.replica_info.collect())
+        return TextReply(generate_latest(merged), CONTENT_TYPE_PLAIN_0_0_4)
+    state.update_gauges()
+    _describe_replicas(state, is_admin)
+    return TextReply(generate_latest(state.metrics.registry), CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @router.get("/version")
@@ -61,24 +67,6 @@ async def version(context: RequestContext) -> Version:
     """Give Tokenport's version, or on the trainer's port that of the vLLM whose routes it has."""
     own = context.app.version
     return Version(_VLLM_VERSION, own) if context.is_trainer else Version(own)
-
-
-def _update_gauges(state: GatewayState) -> None:
-    gauges, deployments = state.metrics, state.models.deployments
-    gauges.shared_limits_down.set(state.limiter.shared_is_down)
-    gauges.event_loop_lag.set(state.load_shedder.lag)
-    gauges.replica_up.clear()
-    gauges.model_up.clear()
-    for name in {*deployments, *gauges.waiting_by_model}:
-        gauges.waiting.labels(name).set(gauges.waiting_by_model[name])
-    for name, deployment in deployments.items():
-        up = {
-            replica.name: bool(deployment.model) and replica.status.state == "ready"
-            for replica in deployment.pool.replicas
-        }
-        gauges.model_up.labels(name).set(any(up.values()))
-        for replica_name, is_up in up.items():
-            gauges.replica_up.labels(name, replica_name).set(is_up)
 
 
 def _describe_replicas(state: GatewayState, is_admin: bool) -> None:

@@ -13,7 +13,9 @@ from tokenport_adapters.registry import ReplicaSpec, Tls
 from tokenport_adapters.updates import Files
 
 
-def replica_spec(config: ReplicaConfig, model: ModelConfig, public_name: str) -> ReplicaSpec:
+def replica_spec(
+    config: ReplicaConfig, model: ModelConfig, public_name: str, worker: tuple[int, int]
+) -> ReplicaSpec:
     return ReplicaSpec(
         name=config.name,
         source=config.source or model.source,
@@ -30,6 +32,7 @@ def replica_spec(config: ReplicaConfig, model: ModelConfig, public_name: str) ->
         api_key=config.api_key,
         tls=Tls(**config.tls.model_dump()) if config.tls else Tls(),
         with_loras=bool(model.loras),
+        worker=worker,
     )
 
 

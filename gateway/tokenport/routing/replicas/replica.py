@@ -64,6 +64,7 @@ class Replica:
         desired_version: DesiredVersion,
     ) -> None:
         self.name, self._config, self._model = spec.name, config, spec.public_name
+        self._worker = spec.worker
         facts = [config.engine, spec.url, spec.model, spec.source, spec.options]
         digest = sha256(msgspec.json.encode(facts, enc_hook=str)).hexdigest()[:8]
         self.identity = f"{spec.name}-{digest}"
@@ -115,8 +116,10 @@ class Replica:
 
     @property
     def max_concurrency(self) -> float:
-        info = self.engine.info
-        return self._config.max_concurrency or (info and info.max_concurrency) or math.inf
+        """This process's share of the sequences that the engine is given at once."""
+        info, (index, count) = self.engine.info, self._worker
+        total = self._config.max_concurrency or (info and info.max_concurrency)
+        return max(1, (total + count - 1 - index) // count) if total else math.inf
 
     @property
     def cache_slots(self) -> CacheSlotSemaphore:
