@@ -14,6 +14,8 @@ PARTS = (
     "gateway",
     "dialects",
     "sessions",
+    "histories",
+    "workers",
     "scaling",
     "limits",
     "parsers",

@@ -1,8 +1,9 @@
 """What a gateway costs, in its own CPU time, under three loads. Prints one line of JSON.
 
-    cost.py BASE_URL PID [dialects]
+    cost.py BASE_URL PID [dialects | requests]
 
 With `dialects`, it gives only what a streamed token costs in chat, Responses and Messages.
+With `requests`, it gives only what a request costs.
 
 The gateway (process PID and its children) serves the model "smol" from standin.py. CPU time is
 steadier than wall time on a small shared machine; compare figures only within one run.
@@ -101,6 +102,9 @@ async def main():
             print(json.dumps(await by_dialect(session)))
             return
         await micros_each(lambda: plain(session), 8, 10)
+        if sys.argv[3:] == ["requests"]:
+            print(json.dumps({"us_per_request": await micros_each(lambda: plain(session), 32, 50)}))
+            return
         await streamed(session)
         waits = []
         for _ in range(200):

@@ -55,7 +55,7 @@ def _started(command, ready_path, config=None, variables=None):
             yield Started(url, process.pid, perf_counter() - began)
 
 
-def tokenport(engine_url, more=None, **settings):
+def tokenport(engine_url, more=None, workers=1, **settings):
     """With all that a fleet has: a key with limits, and two replicas to route and fail over to.
 
     `more` are further models, each a name with its engine's URL.
@@ -68,7 +68,7 @@ def tokenport(engine_url, more=None, **settings):
         for model, url in {"smol": engine_url, **(more or {})}.items()
     }
     config = {"models": models, "api_keys": [{"name": "bench", "key": KEY, **_LIMITS}], **settings}
-    return _started([*TOKENPORT, "serve"], "/ready", config)
+    return _started([*TOKENPORT, "serve", "--workers", workers], "/ready", config)
 
 
 def litellm(engine_url):

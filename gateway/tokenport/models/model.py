@@ -9,6 +9,7 @@ from tokenport.media.placeholders import PlaceholderExpander
 from tokenport.text.chat.turn_cache import TurnCache
 from tokenport.text.load import ModelText
 from tokenport.text.tokenizer.base import Tokenizer
+from tokenport.text.tokenizer.encoding_cache import EncodingCache
 from tokenport.text.tokenizer.vocabulary import Vocabulary
 from tokenport_adapters.protocol import EngineInfo
 
@@ -26,6 +27,10 @@ class Model:
     engine_infos: Callable[[], list[EngineInfo]]
     """A function that returns what the engines report now, which changes as servers attach."""
     turns: TurnCache = field(default_factory=TurnCache)
+    encodings: EncodingCache = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "encodings", EncodingCache(self.text.tokenizer))
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from scipy import stats
 from scipy.special import softmax
 
 from tokenport_adapters.errors import EngineError, JobRefused
+from tokenport_adapters.local.sampling.batch_sampler import SampleRequest, sample_batch
 from tokenport_adapters.local.sampling.logprobs import alternatives, check_logits, score
 from tokenport_adapters.local.sampling.sampler import draw
 from tokenport_adapters.local.worker.sequence import SamplingResources, Sequence
@@ -111,6 +114,54 @@ def test_each_filter_equals_transformers_own_processor(settings, convert):
             scores = PROCESSORS[name](value)(torch.tensor([PROMPT + OUTPUT]), scores)
         actual = processed(convert(random_logits(seed)), **settings)
         np.testing.assert_allclose(actual, scores[0].log_softmax(0), atol=1e-9)
+
+
+def test_one_batch_with_every_setting_equals_transformers_own_processors():
+    shape = {"logprobs": SIZE, "logprobs_mode": "processed", "eos_ids": (2,)}
+    jobs = [Job(PROMPT, 9, sampling=Sampling(**each), **shape) for each in SETTINGS]
+    for seed in range(10):
+        logits = torch.tensor(np.stack([random_logits(seed + at) for at in range(len(jobs))]))
+        results = sample_batch(logits, [SampleRequest(job, OUTPUT) for job in jobs])
+        for settings, row, (_, logprob) in zip(SETTINGS, logits, results, strict=True):
+            scores = row.double()[None]
+            for name, value in settings.items():
+                scores = PROCESSORS[name](value)(torch.tensor([PROMPT + OUTPUT]), scores)
+            actual = [value for _, value in sorted(logprob.top)]
+            np.testing.assert_allclose(actual, scores[0].log_softmax(0), atol=1e-9)
+
+
+def random_request(chance, seed):
+    settings = {**chance.choice(SETTINGS), **chance.choice(SETTINGS), "frequency_penalty": 0.2}
+    settings |= chance.choice([{}, {"temperature": 0}, {"allowed_token_ids": (30, 31, 699)}])
+    mode = chance.choice(["raw", "temperature", "processed"])
+    shape = {"logprobs": chance.choice([None, 0, 1, 5]), "chosen_ids": (4, 9)[: seed % 3]}
+    job = Job(PROMPT, 9, sampling=Sampling(**settings), seed=seed, logprobs_mode=mode, **shape)
+    return SampleRequest(job, OUTPUT[: chance.randrange(4)])
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_batch_gives_the_tokens_and_alternatives_of_one_row_at_a_time(seed):
+    chance, count = random.Random(seed), 1 + seed % 16
+    # Rounded logits have ties, at the filters' edges too.
+    rows = np.stack([random_logits(99 * seed + at).round(seed % 4) for at in range(count)])
+    requests = [random_request(chance, 99 * seed + at) for at in range(count)]
+    results = sample_batch(torch.tensor(rows), requests)
+    for row, (job, output, _), (token, logprob) in zip(rows, requests, results, strict=True):
+        expected_token, *expected = sample(row, job, output)
+        assert (token, logprob is None) == (expected_token, not expected)
+        for each in expected:
+            assert (logprob.value, logprob.rank) == pytest.approx((each.value, each.rank), abs=1e-5)
+            for name in ("top", "chosen"):
+                np.testing.assert_allclose(getattr(logprob, name), getattr(each, name), atol=1e-5)
+
+
+def test_a_row_that_cannot_be_sampled_fails_alone():
+    rows = torch.tensor(np.stack([random_logits(0)] * 4))
+    rows[0, 5], job = np.nan, Job(PROMPT, 9, sampling=Sampling(top_p=0.9), logprobs=3)
+    masks = [None, np.ones(SIZE, bool), np.arange(SIZE) != 77, None]
+    results = sample_batch(rows, [SampleRequest(job, [], each) for each in masks])
+    assert "NaN" in str(results[0]) and "no token" in str(results[1])
+    assert [each[0] for each in results[2:]] == [77, sample(random_logits(0), job, [])[0]]
 
 
 @LIBRARIES

@@ -16,6 +16,7 @@ from tokenport_adapters.protocol import Alternatives, Logprob
 Chosen = Sequence[tuple[int, ...]]
 """Further ids to score in each row, or no rows at all."""
 
+NOT_FINITE = "the model produced NaN or infinite logits"
 # Each temporary array holds this many rows of the vocabulary's width.
 _ROWS_AT_ONCE = 16
 
@@ -25,7 +26,7 @@ def check_logits(rows: Array) -> None:
     xp = array_module(rows)
     # A row's maximum is finite unless the row holds NaN or +inf, or nothing but -inf.
     if not xp.isfinite(xp.amax(rows, axis=-1)).all():
-        raise EngineError("the model produced NaN or infinite logits")
+        raise EngineError(NOT_FINITE)
 
 
 def score(

@@ -16,7 +16,7 @@ from tokenport_adapters.local.sampling.filters import apply_filters
 from tokenport_adapters.local.sampling.logprobs import gather_logprobs
 from tokenport_adapters.protocol import Job, Logprob
 
-_BLOCK = 128
+DRAW_BLOCK = 128
 
 
 def sample_token(
@@ -62,19 +62,19 @@ def draw(scores: Array, seed: int, position: int) -> int:
     by rounding, so engines agree. Two levels need far less noise than one.
     """
     xp = array_module(scores)
-    blocks = -(-len(scores) // _BLOCK)
-    weights = xp.zeros(blocks * _BLOCK, dtype=xp.float64, device=scores.device)
+    blocks = -(-len(scores) // DRAW_BLOCK)
+    weights = xp.zeros(blocks * DRAW_BLOCK, dtype=xp.float64, device=scores.device)
     # After a filter few tokens are left, and exp is the costliest step.
     (left,) = xp.where(scores > -math.inf)
     left = left if len(left) < len(scores) else slice(len(scores))
     weights[left] = xp.exp(scores[left] - scores.max())
-    weights = weights.reshape(blocks, _BLOCK)
+    weights = weights.reshape(blocks, DRAW_BLOCK)
     # The ids' noise comes first, so that padding at the vocabulary's end changes nothing.
-    noise = exponentials(seed, position, _BLOCK + blocks)
+    noise = exponentials(seed, position, DRAW_BLOCK + blocks)
     # argmax(weight / E) is argmax(log weight + Gumbel noise), without the logarithms.
-    block = int((weights.sum(axis=1) / on_device_of(scores, noise[_BLOCK:], "float64")).argmax())
-    offset = int((weights[block] / on_device_of(scores, noise[:_BLOCK], "float64")).argmax())
-    return block * _BLOCK + offset
+    block = int((weights.sum(axis=1) / on_device_of(scores, noise[DRAW_BLOCK:], "float64")).argmax())
+    offset = int((weights[block] / on_device_of(scores, noise[:DRAW_BLOCK], "float64")).argmax())
+    return block * DRAW_BLOCK + offset
 
 
 def exponentials(seed: int, position: int, count: int) -> Array:

@@ -18,6 +18,7 @@ from tokenport_adapters.local.sampling.arrays import (
     log_softmax,
     on_device_of,
 )
+from tokenport_adapters.local.sampling.batch_sampler import SampleRequest
 from tokenport_adapters.local.sampling.logprobs import check_logits
 from tokenport_adapters.local.sampling.sampler import token_logprob
 from tokenport_adapters.local.worker.sequence import Sequence
@@ -47,6 +48,9 @@ class ChildSequence(Sequence):
         skipped = max(0, self.states_from - chunk.start)
         # After a preemption, these states may be computed a second time.
         self.states[chunk.start + skipped - self.states_from :] = _unit_rows(states[skipped:])
+
+    def sample_requests(self, end: int, draft: list[int], width: int) -> list[SampleRequest]:
+        return []
 
     def advance(self, logits: Array, end: int) -> Step:
         check_logits(logits)

@@ -13,12 +13,14 @@ from msgspec import structs
 from tokenport_adapters.local.drafts.speculator import Speculator
 from tokenport_adapters.local.runner import LayerRunner, MoeRunner, Runner, TokenChunk
 from tokenport_adapters.local.sampling.arrays import Array
+from tokenport_adapters.local.sampling.batch_sampler import Sampled
 from tokenport_adapters.local.worker.ipc import Report, SequenceError
 from tokenport_adapters.local.worker.kv_cache import KVCacheManager, Slot
 from tokenport_adapters.local.worker.multi_pass import ChildSequence, is_multi_pass
 from tokenport_adapters.local.worker.multi_pass_scheduler import MultiPassScheduler
 from tokenport_adapters.local.worker.out_of_memory import DOES_NOT_FIT, StepLimits, is_out_of_memory
 from tokenport_adapters.local.worker.sequence import SamplingResources, Sequence
+from tokenport_adapters.local.worker.step_sampling import sample_together
 from tokenport_adapters.protocol import Job, Step
 
 log = logging.getLogger(__name__)
@@ -274,6 +276,7 @@ class Scheduler:
             self.use_lora(lora)
             self._kv_cache.take_snapshots(slots.values())
             outputs = self._runner.forward(list(chunks.values()))
+            sampled = sample_together(chunks, outputs, self._drafts)
         except Exception as error:
             if is_out_of_memory(error):
                 return False
@@ -290,7 +293,7 @@ class Scheduler:
                 continue
             slots[sequence].tokens += chunk.tokens
             try:
-                self._update_from_output(sequence, chunk, logits)
+                self._update_from_output(sequence, chunk, logits, sampled.get(sequence))
             except Exception as error:
                 # A logits processor may keep state, and so must not see one position twice.
                 if is_out_of_memory(error) and not sequence.job.sampling.logits_processors:
@@ -300,7 +303,9 @@ class Scheduler:
                 self._fail(sequence.key, SequenceError.of(error))
         return True
 
-    def _update_from_output(self, sequence: Sequence, chunk: TokenChunk, logits: Array) -> None:
+    def _update_from_output(
+        self, sequence: Sequence, chunk: TokenChunk, logits: Array, sampled: list[Sampled] | None
+    ) -> None:
         if chunk.wants_states and isinstance(sequence, ChildSequence):
             sequence.record_states(chunk, self._runner.states[chunk.slot])
         if chunk.wants_experts:
@@ -310,9 +315,11 @@ class Scheduler:
         if not chunk.num_logits:
             return
         if draft := self._drafts.get(sequence):
-            self._verify(sequence, draft, logits)
+            alone = (sequence.advance(row[None], len(sequence.tokens)) for row in logits)
+            self._verify(sequence, draft, map(sequence.accept, sampled) if sampled else alone)
             return
-        step = sequence.advance(logits, chunk.start + len(chunk.tokens))
+        end = chunk.start + len(chunk.tokens)
+        step = sequence.accept(sampled[0]) if sampled else sequence.advance(logits, end)
         if isinstance(sequence, ChildSequence):
             self._drop(sequence)
             return
@@ -320,15 +327,16 @@ class Scheduler:
         if step.finish:
             self.cancel(sequence.key)
 
-    def _verify(self, sequence: Sequence, draft: list[int], logits: Array) -> None:
-        """Sample a token from each row of logits, for as long as those before were as drafted."""
+    def _verify(self, sequence: Sequence, draft: list[int], steps: Iterator[Step]) -> None:
+        """Take the sequence's next steps, for as long as those before were as drafted."""
         assert self._speculator
-        for accepted, guess in enumerate([*draft, None]):
-            step = sequence.advance(logits[accepted : accepted + 1], len(sequence.tokens))
+        accepted = 0
+        for guess, step in zip([*draft, None], steps, strict=True):
+            accepted += step.ids[0] == guess
             if step.finish or step.ids[0] != guess:
                 break
             self._report.append((sequence.key, step))
-        self._speculator.record(sequence, len(draft), accepted := accepted + (step.ids == (guess,)))
+        self._speculator.record(sequence, len(draft), accepted)
         step = structs.replace(step, drafted=len(draft), accepted=accepted)
         self._report.append((sequence.key, step))
         self._kv_cache.cut_back(self._running[sequence], len(sequence.tokens) - 1)

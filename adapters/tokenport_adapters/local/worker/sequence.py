@@ -16,6 +16,7 @@ from tokenport_adapters.local.sampling.arrays import (
     log_softmax,
     on_device_of,
 )
+from tokenport_adapters.local.sampling.batch_sampler import Sampled, SampleRequest
 from tokenport_adapters.local.sampling.logits_processors import (
     LogitsProcessorChain,
     ProcessorFactories,
@@ -143,6 +144,29 @@ class Sequence:
         if self.tensors and self.tensors.request.prompt_rows and self.job.scoring:
             self.tensors.add_prompt(end - len(logits), logits, self.job.scoring.temperature)
         return self._with_tensors(step)
+
+    def sample_requests(self, end: int, draft: list[int], width: int) -> list[SampleRequest]:
+        """Ask for the token at position `end`, and for one after each token of the draft.
+
+        Ask for nothing if the sequence needs more of its logits than that.
+        """
+        job = self.job
+        scores_prompt = self._next_count or (job.scoring and self.logprob_cache.end < len(job.prompt))
+        reads_rows = job.sampling.logits_processors or job.with_masks or self.tensors
+        is_next = self._generates and end == self._length
+        # A grammar's matcher cannot take back a rejected draft.
+        if scores_prompt or reads_rows or not is_next or (draft and job.grammar):
+            return []
+        forbidden = self._matcher.forbidden(self.output, width) if job.grammar else None
+        later = [SampleRequest(job, self.output + draft[: at + 1]) for at in range(len(draft))]
+        return [SampleRequest(job, self.output, forbidden), *later]
+
+    def accept(self, sampled: Sampled) -> Step:
+        """Append a token from the batched sampler."""
+        if isinstance(sampled, Exception):
+            raise sampled
+        step = self.append(*sampled)
+        return replace(step, experts=self._take_experts()) if self._experts else step
 
     def _with_tensors(self, step: Step) -> Step:
         if self.tensors and (step.ids or step.finish):

@@ -58,7 +58,7 @@ class ConversationEncoder:
     ) -> None:
         """`carried` has ids for further messages, which are used only where they still fit.
 
-        With a `cache_salt`, even an empty one, the model's cache of turns is used.
+        With a `cache_salt`, even an empty one, the model's caches of turns and of ids are used.
         """
         self._model, self._conversation, self._carried = model, conversation, carried
         self._param, self._must_fit = param, must_fit
@@ -227,6 +227,8 @@ class ConversationEncoder:
         segment = previous.what_follows(text, self._turn_has_ended()) if previous else text
         check_size(model, segment.string, self._param, self._must_fit)
         self._count_characters(len(segment.string))
+        if not (previous or spans or self._salt is None):
+            return segment, Encoding(model.encodings.encode(segment, self._salt), [])
         if not previous:
             return segment, model_text.tokenizer.encode(segment, spans)
         encoding = model_text.tokenizer.encode_following(segment, spans)

@@ -1,7 +1,7 @@
 """The tokenizer interface that the gateway uses, and its input and output types."""
 
 from abc import ABC, abstractmethod
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -26,6 +26,13 @@ class Text(Struct, frozen=True):
     def part_from(self, start: int) -> "Text":
         """Return the text from character `start` on."""
         return Text(self.string[start:], self._controls_from(start))
+
+    def between(self, start: int, end: int) -> "Text":
+        """Return a part of the text, whose ends are not inside a control token."""
+        if (controls := self.controls) is not None:
+            inside = controls[bisect_left(controls, (start,)) : bisect_left(controls, (end,))]
+            controls = tuple((first - start, last - start, token) for first, last, token in inside)
+        return Text(self.string[start:end], controls)
 
     def after_line_break(self) -> "Text":
         """Return the text with a line break put before it."""
