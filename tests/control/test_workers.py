@@ -63,7 +63,7 @@ def test_a_dead_worker_is_replaced_while_streams_go_on_and_no_counter_falls(repl
         usage = {"stream_options": {"include_usage": True}}
         with survivor.open_stream(COMPLETIONS, prompt="a", max_tokens=100, **usage) as stream:
             victim.kill()
-            assert list(events(stream))[-1]["usage"]["completion_tokens"] == 100
+            assert list(events(stream))[-2]["usage"]["completion_tokens"] == 100
         assert survivor.metric("generated_tokens_total") == before + 110
         assert victim not in clients_of(gateway)
         assert "is replaced" in gateway.log and gateway.log.count("ready at") == 1
@@ -117,6 +117,7 @@ def test_limits_sessions_drains_and_reloads_hold_for_all_workers(replica):
             wait_until(lambda: gateway.log.count("reloaded") == 3)
             gateway.rewrite_config("models: [")
             worker.kill()
+            wait_until(lambda: "is replaced" in gateway.log)
             for client in clients_of(gateway, "second-key").values():
                 assert (status(client, "first-key"), status(client, "second-key")) == (401, 200)
             gateway.process.send_signal(signal.SIGHUP)

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass, field
+from functools import partial
 
 import pytest
 import torch
@@ -48,8 +49,9 @@ class HostReads(TorchFunctionMode):
 
 
 def jobs(count):
+    job = partial(Job, max_tokens=30, eos_ids=(49,))
     return [
-        Job([at], 30, sampling=Sampling(**SETTINGS[at % 4]), seed=at, logprobs=at % 6, eos_ids=(49,))
+        job([at], sampling=Sampling(**SETTINGS[at % 4]), seed=at, logprobs=at % 6)
         for at in range(count)
     ]
 

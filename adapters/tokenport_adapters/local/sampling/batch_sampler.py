@@ -97,7 +97,7 @@ def _reported(logits: Array, scores: Array, jobs: list[Job]) -> Array:
 
 
 def _logprob_columns(logprobs: Array, tokens: Array, top: int, jobs: list[Job]) -> list[Array]:
-    """Return the logprob, the rank, the alternatives' ids and values, and the chosen ids' values."""
+    """Return the logprob, the rank, the top ids and their values, and the chosen ids' values."""
     values = logprobs.gather(1, tokens)
     columns = [values, (logprobs > values).sum(1, keepdim=True) + 1]
     if top:

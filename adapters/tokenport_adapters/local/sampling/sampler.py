@@ -70,10 +70,10 @@ def draw(scores: Array, seed: int, position: int) -> int:
     weights[left] = xp.exp(scores[left] - scores.max())
     weights = weights.reshape(blocks, DRAW_BLOCK)
     # The ids' noise comes first, so that padding at the vocabulary's end changes nothing.
-    noise = exponentials(seed, position, DRAW_BLOCK + blocks)
+    noise = on_device_of(scores, exponentials(seed, position, DRAW_BLOCK + blocks), "float64")
     # argmax(weight / E) is argmax(log weight + Gumbel noise), without the logarithms.
-    block = int((weights.sum(axis=1) / on_device_of(scores, noise[DRAW_BLOCK:], "float64")).argmax())
-    offset = int((weights[block] / on_device_of(scores, noise[:DRAW_BLOCK], "float64")).argmax())
+    block = int((weights.sum(axis=1) / noise[DRAW_BLOCK:]).argmax())
+    offset = int((weights[block] / noise[:DRAW_BLOCK]).argmax())
     return block * DRAW_BLOCK + offset
 
 

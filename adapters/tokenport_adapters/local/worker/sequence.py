@@ -150,8 +150,8 @@ class Sequence:
 
         Ask for nothing if the sequence needs more of its logits than that.
         """
-        job = self.job
-        scores_prompt = self._next_count or (job.scoring and self.logprob_cache.end < len(job.prompt))
+        job, scored = self.job, self.logprob_cache.end
+        scores_prompt = self._next_count or (job.scoring and scored < len(job.prompt))
         reads_rows = job.sampling.logits_processors or job.with_masks or self.tensors
         is_next = self._generates and end == self._length
         # A grammar's matcher cannot take back a rejected draft.
