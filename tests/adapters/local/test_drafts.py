@@ -50,7 +50,7 @@ def test_random_jobs_give_their_own_outputs_under_any_limits(seed, caplog):
     for _ in range(25):
         job = random_job(rng)
         jobs[driver.submit(job)] = job
-        for _ in range(rng.randrange(8)):
+        for _ in range(rng.choice([0, 1, 4, 20])):
             driver.scheduler.step()
     driver.drain()
     for key, job in jobs.items():
