@@ -287,7 +287,8 @@ def test_rejected_drafts_leave_no_trace_and_a_recurrent_model_refuses_them(serve
             load_speculator(None, spec, served.runner)
         return
     served.driver = Driver(served.runner, load_speculator(None, spec, served.runner))
-    few = Sampling(allowed_token_ids=(101, 102))
+    # So hot, even a model that would repeat itself goes against its drafts.
+    few = Sampling(temperature=50, allowed_token_ids=(101, 102))
     jobs = [sampled(served.rng.choices([101, 102], k=n), 40, n, sampling=few) for n in (9, 30, 14)]
     for batch in (jobs[:1], jobs[1:]):
         assert all(0 < each.accepted < each.drafted for each in served.run(*batch))
