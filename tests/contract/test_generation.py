@@ -133,6 +133,7 @@ def test_max_tokens_zero_samples_nothing(engine):
     reply = engine.post(COMPLETIONS, prompt="Hello there", max_tokens=0, return_token_ids=True)
     choice = reply["choices"][0]
     assert (choice["text"], choice["token_ids"], choice["finish_reason"]) == ("", [], "length")
+    assert reply["usage"].pop("prompt_tokens_details") == {"cached_tokens": 0}
     assert reply["usage"] == {"prompt_tokens": 2, "completion_tokens": 0, "total_tokens": 2}
 
 
@@ -140,6 +141,7 @@ def test_the_usage_chunk_has_no_choice_and_counts_the_prompt_once(engine):
     fields = {"n": 2, "max_tokens": 3, "temperature": 0, "stream_options": {"include_usage": True}}
     *chunks, last = engine.stream(COMPLETIONS, prompt="1 2", **fields)
     assert last["choices"] == []
+    assert last["usage"].pop("prompt_tokens_details")["cached_tokens"] < 3
     assert last["usage"] == {"prompt_tokens": 3, "completion_tokens": 6, "total_tokens": 9}
     assert joined(chunks, 0)["text"] == joined(chunks, 1)["text"] != ""
 
