@@ -160,13 +160,5 @@ def test_no_page_with_a_request_is_left_out():
         scripts = [text for _, text in blocks(page, "sh", "python")]
         return any(":8000" in each for each in scripts)
 
-    followed = {
-        *ON_THE_USUAL_GATEWAY,
-        "README",
-        "embeddings",
-        "batch",
-        "weights",
-        "agents",
-        "fastapi",
-    }
+    followed = {*ON_THE_USUAL_GATEWAY, "README", "embeddings", "batch", "weights", "agents"}
     assert set(filter(has_requests, PAGES)) == followed

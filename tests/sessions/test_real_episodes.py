@@ -59,11 +59,12 @@ async def test_the_agents_sdk_is_exact_where_its_text_would_be_tokenised_otherwi
 
     agents.set_tracing_disabled(True)
     text = tokenizer(GRANITE)
-    # The model must then spell these in parts.
-    banned = [text.encode(word)[0] for word in (" weather", " temperature")]
+    # The model is led to spell one word in two tokens, of which tokenising its text makes one.
+    (whole,), (first,), (second,) = map(text.encode, (" current", " cur", "rent"))
+    bias = [[[*text.encode("The"), first], 100], [[first, second], 100]]
     async with (
         AsyncClient(granite.url, "granite") as client,
-        client.session(sampling=SAMPLING | {"suppress_tokens": banned}) as session,
+        client.session(sampling=SAMPLING | {"sequence_bias": bias}) as session,
     ):
         own = openai.AsyncOpenAI(base_url=session.base_url, api_key=session.api_key)
         model = agents.OpenAIResponsesModel("granite", own)
@@ -74,7 +75,7 @@ async def test_the_agents_sdk_is_exact_where_its_text_would_be_tokenised_otherwi
     (episode,) = await session.experiences()
     ids, before = episode.tokens.tolist(), [0] * episode.prompt_length
     assert np.diff(episode.action_mask.astype(int), prepend=0).clip(0).sum() >= 5
-    assert text.encode(text.decode(ids)) != ids
+    assert text.encode(text.decode(ids)).count(whole) > ids.count(whole)
     assert_exact(ids, [*before, *episode.action_mask], [*before, *episode.logprobs])
 
 

@@ -101,6 +101,24 @@ class _Connector(aiohttp.TCPConnector):
             return await super().connect(*arguments, **options)
 
 
+class _Response(aiohttp.ClientResponse):
+    """A response whose connection is not used again after a 500.
+
+    uvicorn hangs up after an unhandled exception without saying so, and the next POST would fail.
+    """
+
+    async def start(self, connection: aiohttp.connector.Connection) -> Self:
+        protocol = connection.protocol
+        await super().start(connection)
+        if self.status == 500 and protocol is not None:
+            if self.connection:
+                protocol.force_close()
+            else:
+                # The whole reply has arrived, so the connection is back in the pool already.
+                protocol.close()
+        return self
+
+
 class HttpSession:
     """Sends requests to one engine over a pool of connections, through its proxy if it has one.
 
@@ -188,6 +206,7 @@ class HttpSession:
                 ttl_dns_cache=_DNS_CACHE_SECONDS,
                 socket_factory=open_socket,
             ),
+            response_class=_Response,
             timeout=aiohttp.ClientTimeout(),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,

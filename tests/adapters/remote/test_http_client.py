@@ -183,6 +183,16 @@ async def test_a_post_is_not_sent_again_when_a_reused_connection_breaks():
         assert [head.split()[0] for head in heads] == [b"GET", b"POST"]
 
 
+@pytest.mark.parametrize("split", [0, -2])
+async def test_a_connection_is_not_used_again_after_a_500(split):
+    failure = whole(b"oops").replace(b"200 OK", b"500 Internal Server Error")
+    first = [failure[:split], failure[split:], NEXT, CLOSE]
+    async with serving(first, [whole(b"2")]) as (client, _, _):
+        with pytest.raises(http.StatusError):
+            await client.fetch("/", {})
+        assert await client.fetch("/", {}) == b"2"
+
+
 async def test_a_post_is_not_sent_on_a_connection_that_the_server_has_closed():
     async with serving([whole(b"1"), CLOSE], [whole(b"2")]) as (client, _, tasks):
         await client.fetch("/", {})

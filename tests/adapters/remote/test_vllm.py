@@ -106,7 +106,8 @@ def test_a_server_with_a_reasoning_parser_and_speculative_decoding(tmp_path):
                 prompt, structured_outputs={"regex": "x[0-9]{3}y"}, max_tokens=20
             )
             assert re.fullmatch("x[0-9]{3}y", choice["text"])
-        for fields in ({"min_p": 0.1}, {"logit_bias": {"5": 1}}):
+        chosen = {"logprob_token_ids": [5], "logprobs": 0}
+        for fields in ({"min_p": 0.1}, {"logit_bias": {"5": 1}}, chosen):
             error = gateway.refused(COMPLETIONS, prompt="a", **fields)
             assert (error["param"] in fields, "speculative" in error["message"]) == (True, True)
         assert_scores(gateway, checkpoint_reference(0))

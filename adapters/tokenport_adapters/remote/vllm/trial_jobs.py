@@ -68,7 +68,7 @@ async def missing_outputs(codec: Codec, sample: Sample) -> dict[str, str]:
     trials = {
         "logprob_token_ids": (
             replace(plain, logprobs=0, chosen_ids=(codec.encode("zq")[-1],)),
-            "is of a release that lacks logprob_token_ids",
+            "lacks logprob_token_ids, as an old release does, or one under speculative decoding",
         ),
         "return_routed_experts": (
             replace(plain, experts_from=0),

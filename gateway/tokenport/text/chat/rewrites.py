@@ -72,14 +72,14 @@ def with_names_on_results(messages: Messages) -> Messages:
     return named
 
 
-class SampledId(str):
+class SampledCallId(str):
     """A call's id as the model wrote it, in a turn that keeps its tokens."""
 
 
 def with_sampled_ids(ids: list[str], messages: Messages) -> Messages:
     """Give the first message's calls these ids, and the results after it too."""
     calls = zip(messages[0]["tool_calls"], ids, strict=True)
-    changed = [{**messages[0], "tool_calls": [{**x, "id": SampledId(own)} for x, own in calls]}]
+    changed = [{**messages[0], "tool_calls": [{**x, "id": SampledCallId(own)} for x, own in calls]}]
     return _with_results_matched(messages, changed + messages[1:])
 
 
@@ -90,7 +90,7 @@ def with_ids_spelled(spelling: str, messages: Messages) -> Messages:
         if "tool_calls" in message:
             calls = [
                 call
-                if isinstance(call.get("id"), SampledId)
+                if isinstance(call.get("id"), SampledCallId)
                 else {
                     **call,
                     "id": fill(spelling, name=call["function"]["name"], index=str(number)),

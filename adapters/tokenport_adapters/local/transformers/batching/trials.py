@@ -27,6 +27,8 @@ _PROMPT_LENGTHS = [7, 3]
 _WINDOW_KEYS = ("sliding_window", "attention_chunk_size")
 # A batch may be this many times further from a plain pass than the model's own decoding is.
 _ROUNDING_FACTOR = 4
+# Even in float32, rounding differs tenfold between positions. A fault is far above this share.
+_HARMLESS_SHARE = 1e-5
 
 
 def batch_rules(model: CausalLM, layout: CacheLayout, config: Any, info: EngineInfo) -> BatchRules:
@@ -88,10 +90,13 @@ class _Trial:
         self._model, self._layout, self._info = model, layout, info
         plain = [model.forward([ids], None, len(ids))[0][0] for ids in _SEQUENCES]
         self._expected = [each.float().cpu() for each in plain]
-        cache, errors = self._prefill(), []
-        for at in range(_PROMPT_LENGTHS[0], _PROMPT_LENGTHS[0] + 3):
-            errors.append(self._error(0, at, self._extend(cache, at, 1)))
-        self._tolerance = _ROUNDING_FACTOR * max(*errors, _least_error(model, self._expected[0]))
+        errors = [_least_error(model, self._expected[0])]
+        for sequence, start in enumerate(_PROMPT_LENGTHS):
+            cache = self._prefill(sequence)
+            for at in range(start, start + 3):
+                errors.append(self._error(sequence, at, self._extend(cache, at, 1, sequence)))
+        harmless = _HARMLESS_SHARE * float(self._expected[0].abs().mean())
+        self._tolerance = max(_ROUNDING_FACTOR * max(errors), harmless)
 
     def ignores_state_in_chunks(self) -> bool:
         """Return whether several tokens at once start from an empty state, as in Mamba 1.
@@ -157,12 +162,12 @@ class _Trial:
         expected = self._expected[sequence][start : start + len(logits)]
         return float((torch.as_tensor(logits).cpu() - expected).abs().mean())
 
-    def _prefill(self) -> Any:
-        return self._model.forward([_SEQUENCES[0][: _PROMPT_LENGTHS[0]]], None, 0)[1]
+    def _prefill(self, sequence: int = 0) -> Any:
+        return self._model.forward([_SEQUENCES[sequence][: _PROMPT_LENGTHS[sequence]]], None, 0)[1]
 
-    def _extend(self, cache: Any, start: int, count: int) -> Any:
-        """Return the logits of the first sequence's next tokens, from the model's own cache."""
+    def _extend(self, cache: Any, start: int, count: int, sequence: int = 0) -> Any:
+        """Return the logits of a sequence's next tokens, from the model's own cache."""
         positions = [list(range(start, start + count))]
         inputs: dict[str, Any] = {"position_ids": positions} if self._model.takes_positions else {}
-        ids = [_SEQUENCES[0][start : start + count]]
+        ids = [_SEQUENCES[sequence][start : start + count]]
         return self._model.forward(ids, cache, count, **inputs)[0][0].float()
