@@ -68,11 +68,11 @@ def test_a_replica_finishes_its_sequences_on_the_old_weights_while_the_other_ser
 def test_a_stream_never_moves_to_another_version(gateway, threads):
     fail, (a, b) = Event(), gateway.engines.values()
     b.script = playing(TOKEN, fail.is_set, EngineUnavailable("it died"))
-    gateway.pool.replicas[0].set_draining(True)
+    gateway.admin("models/org/smol/replicas/a/drain").raise_for_status()
     with gateway.open_stream(COMPLETIONS, prompt="a") as response:
         stream = events(response)
         next(stream)
-        gateway.pool.replicas[0].set_draining(False)
+        gateway.admin("models/org/smol/replicas/a/resume").raise_for_status()
         updating = threads.submit(update, gateway)
         wait_until(lambda: states(gateway) == ["ready 1", "draining 0"])
         fail.set()

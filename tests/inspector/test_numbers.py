@@ -123,6 +123,7 @@ def test_a_copied_request_gives_what_the_page_shows(page, gateway, tab, language
 
 def test_a_sessions_trajectories_are_shown_with_their_masks(page, gateway):
     session = SessionClient(gateway, sampling={"temperature": 0, "max_tokens": 12})
+    session.model = "smol@f32"
     history = user("Name a <b>fruit</b>.")
     history += [session.chat(history)["message"], *user("Why that one?")]
     session.chat(history)

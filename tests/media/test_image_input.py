@@ -146,7 +146,7 @@ def test_what_cannot_go_with_an_image_is_refused(served, scripted):
     assert "choices" in gateway.refused(CHAT, messages=one, n=2000)["message"]
     assert gateway.refused(CHAT, messages=one, max_tokens=200)["code"] == "context_length_exceeded"
     assert gateway.refused(CHAT, messages=one, prompt_logprobs=0)["param"] == "prompt_logprobs"
-    assert "Only /v1/chat" in gateway.refused(LOGPROBS, messages=one)["message"]
+    assert "takes no images" in gateway.refused(LOGPROBS, messages=one)["message"]
     assert "takes no images" in scripted.refused(CHAT, messages=one)["message"]
     for kind in ("input_audio", "video_url"):
         assert kind in gateway.refused(CHAT, messages=user([{"type": kind, kind: {}}]))["message"]

@@ -70,6 +70,10 @@ class SchemaRewriter:
             return None
         for node in subschemas(schema := deepcopy(self._original)):
             _close_keys(node)
+            # The check takes a format for a note, and the grammar may not hold that of a key.
+            key = node.get("propertyNames")
+            if isinstance(key, dict) and (shape := FORMATS.get(str(key.get("format")))):
+                key.setdefault("pattern", f"^({shape})$")
         return schema
 
     def _left_out(self, node: Schema) -> None:
