@@ -116,9 +116,9 @@ class Grammar(Struct, frozen=True):
 
 
 class Media(Struct, frozen=True):
-    """A multimodal input, so far always an image, for which `prompt[start:end]` stands."""
+    """A multimodal input, for which `prompt[start:end]` stands."""
 
-    kind: Literal["image"]
+    kind: Literal["image", "audio"]
     content_type: str
     data: bytes
     digest: str

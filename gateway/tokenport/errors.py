@@ -10,6 +10,7 @@ ErrorCode = Literal[
     "gateway_overloaded",
     "internal_error",
     "invalid_api_key",
+    "invalid_audio",
     "invalid_config",
     "invalid_grammar",
     "invalid_image",

@@ -54,6 +54,8 @@ class Limits(Fields):
     max_image_bytes: PositiveInt = 20 * 2**20
     max_image_pixels: int = Field(25_000_000, gt=0, le=150_000_000)
     image_timeout: PositiveFloat = 10.0
+    max_audio_bytes: PositiveInt = 25 * 2**20
+    max_audio_seconds: PositiveFloat = 1800.0
     max_sequences: PositiveInt = 2048
     """The most sequences in a request: its prompts times `n`, `best_of` or `num_beams`."""
     max_beams: PositiveInt = 64
