@@ -22,17 +22,19 @@ __all__ = [
     "RoutedExperts",
     "Sampling",
     "Scoring",
+    "Speech",
     "State",
     "Status",
     "Step",
     "Task",
+    "TimestampRules",
     "trace_headers",
 ]
 
 LogprobsMode = Literal["raw", "temperature", "processed"]
 FinishReason = Literal["stop", "length"]
 PoolingMode = Literal["mean", "cls", "last", "max"]
-Task = Literal["generate", "embed"]
+Task = Literal["generate", "embed", "transcribe"]
 State = Literal["loading", "ready", "draining", "down"]
 Alternatives = Sequence[tuple[int, float]]
 """Token ids with their logprobs, most likely first."""
@@ -136,6 +138,29 @@ class Pooling(Struct, frozen=True):
     """Whether the model's own files name this mode, so that a server would use it by default."""
 
 
+class TimestampRules(Struct, frozen=True):
+    """Whisper's rules for where timestamp tokens, which end its vocabulary, may and must come."""
+
+    first_id: int
+    """The id of time 0. The token before it, which turns timestamps off, is banned."""
+    latest_start: int | None = None
+    """How many ids past `first_id` the first timestamp may be."""
+
+
+class Speech(Struct, frozen=True):
+    """A speech model's encoder input: one window of a recording."""
+
+    features: bytes
+    """The window's log-mel spectrogram, bins by frames, as little-endian float32."""
+    digest: str
+    """The hash of the whole recording."""
+    start: int
+    """The frame of the recording at which the window starts."""
+    tokens: int
+    """How many prompt tokens the whole recording counts as."""
+    timestamps: TimestampRules | None = None
+
+
 class Job(Struct, frozen=True, omit_defaults=True):
     """One sequence for an engine to run. Every value is already validated and resolved."""
 
@@ -150,6 +175,8 @@ class Job(Struct, frozen=True, omit_defaults=True):
     pooling: Pooling | None = None
     encoder: tuple[int, ...] = ()
     """An encoder-decoder model's input. `prompt` is then the decoder's, from its start token."""
+    speech: Speech | None = None
+    """A speech model's input. `prompt` is then the decoder's."""
     negative_prompt: tuple[int, ...] = ()
     lora: str = ""
     """The key of a LoRA adapter that the engine was given; empty for the base model."""
@@ -189,12 +216,16 @@ class Job(Struct, frozen=True, omit_defaults=True):
 
         Token ids alone are not enough. Two different images, for example, have the same ids.
         """
+        if self.speech:
+            return f"{self.lora}:{self.speech.digest}@{self.speech.start}:{self.cache_salt}"
         images = "".join(each.digest for each in self.media)
         return f"{self.lora}:{images}:{self.encoder}:{self.cache_salt}"
 
     @property
     def prompt_tokens(self) -> int:
         """The prompt's length as usage counts it, without a decoder's start token."""
+        if self.speech:
+            return len(self.prompt) + self.speech.tokens
         return len(self.prompt) + max(len(self.encoder) - 1, 0)
 
     @property
@@ -274,6 +305,8 @@ class EngineInfo(Struct, frozen=True):
     """Where the model runs, such as "cpu" or "cuda:0 (NVIDIA L4)", if the engine knows."""
     routes_experts: bool = False
     """Whether it can tell which experts each token was routed to."""
+    speech_features: int = 0
+    """For a speech model, how many numbers one window's spectrogram has."""
 
 
 class Status(Struct, frozen=True):

@@ -31,6 +31,7 @@ MODULES += [
 ]
 # Only the gateway makes these, so the order of their fields is not promised.
 READ_ONLY = {"Job", "Sampling", "Scoring", "Grammar", "Media", "Pooling", "ReplicaSpec", "Tls"}
+READ_ONLY |= {"Speech", "TimestampRules"}
 
 
 def current():
@@ -78,7 +79,8 @@ def _bodies():
                 "reply": described["responses"]["200"],
             }
             for side, part in parts.items():
-                if schema := part and part["content"].get("application/json"):
+                content = part["content"] if part else {}
+                if schema := content.get("application/json") or content.get("multipart/form-data"):
                     groups[f"{side} of {method.upper()} {path}"] = _keys(schema["schema"], whole)
     return groups | {"error reply": _keys(whole["components"]["schemas"]["ErrorReply"], whole)}
 

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from msgspec.structs import replace
 
 from tokenport_adapters.errors import EngineError, LoadError
-from tokenport_adapters.protocol import EngineInfo, Job, Pooling, Sampling, Step, Task
+from tokenport_adapters.protocol import EngineInfo, Job, Pooling, Sampling, Speech, Step, Task
 
 
 async def probe(
@@ -19,6 +19,8 @@ async def probe(
     job = Job([0, 1, 2], 2, sampling=Sampling(temperature=0), lora=lora)
     if info.decoder_start is not None:
         job = replace(job, encoder=tuple(job.prompt), prompt=[info.decoder_start])
+    if info.speech_features:
+        job = replace(job, speech=Speech(bytes(4 * info.speech_features), "", 0, 0))
     if task == "embed":
         job = Job(job.prompt, 0, pooling=Pooling("mean", is_own=True))
     try:

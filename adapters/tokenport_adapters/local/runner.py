@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
 from tokenport_adapters.local.sampling.arrays import Array
-from tokenport_adapters.protocol import EngineInfo, Media
+from tokenport_adapters.protocol import EngineInfo, Media, Speech
 from tokenport_adapters.registry import ReplicaSpec
 
 
@@ -32,6 +32,7 @@ class TokenChunk:
     """Whether the runner must leave the tokens' last hidden states in `Runner.states`."""
     wants_experts: bool = False
     """Whether the runner, a `MoeRunner`, must leave the tokens' experts in its `experts`."""
+    speech: Speech | None = None
 
 
 @dataclass(frozen=True, slots=True)

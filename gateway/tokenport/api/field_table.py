@@ -18,6 +18,7 @@ _LABELS = {
     "encoder_decoder": "An encoder-decoder model",
     "next": "`next`, and so [beam search](decoding.md#beams)",
     "embeddings": "`/v1/embeddings`",
+    "transcriptions": "`/v1/audio/transcriptions`",
     "pooling": "A model's `pooling`, where its own files say otherwise or nothing",
     "resume": "[Taking over a stream](routing.md#failover) (`resume`)",
     "resume+penalty": "The same, under a frequency or presence penalty (`resume+penalty`)",

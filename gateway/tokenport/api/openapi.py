@@ -14,6 +14,7 @@ from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 from starlette.routing import BaseRoute
 
+from tokenport.api.http.form import FORM_TYPE, FormFields
 from tokenport.api.http.responses import EventStream, TextReply
 from tokenport.api.http.route import GatewayRoute
 from tokenport.api.routers import ROUTERS
@@ -68,10 +69,9 @@ def document(routes: Sequence[BaseRoute] = ()) -> dict[str, Any]:
         needed = operation.get("security", [{}])
         operation["security"] = [a | b for a in needed for b in _SECURITY[handler.access]]
         if handler.body_type:
-            body = operation.setdefault("requestBody", {"content": {"application/json": {}}})
-            body["content"]["application/json"]["schema"] = body_refs[
-                handler.body_type, "validation"
-            ]
+            sent_as = FORM_TYPE if issubclass(handler.body_type, FormFields) else "application/json"
+            body = operation.setdefault("requestBody", {"content": {sent_as: {}}})
+            body["content"][sent_as]["schema"] = body_refs[handler.body_type, "validation"]
             body["required"] = not handler.body_type.may_be_empty
         if handler.query_type:
             operation.setdefault("parameters", []).extend(_query_parameters(handler.query_type))

@@ -5,6 +5,7 @@ from tokenport.api.anthropic import routes as anthropic
 from tokenport.api.logprobs import routes as logprobs
 from tokenport.api.openai import chat, completions, embeddings, models
 from tokenport.api.openai.responses import routes as responses
+from tokenport.api.openai.transcriptions import routes as transcriptions
 from tokenport.api.sessions import routes as sessions
 from tokenport.api.sglang import engine_control
 from tokenport.api.sglang import routes as sglang
@@ -19,6 +20,7 @@ ROUTERS = (
     anthropic.router,
     logprobs.router,
     embeddings.router,
+    transcriptions.router,
     sglang.router,
     token_generation.router,
     sessions.router,

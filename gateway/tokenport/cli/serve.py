@@ -45,7 +45,7 @@ def serve(
     chat_template: Annotated[
         str | None, typer.Option(help="A Jinja file, or chatml-tools. Default: the model's own.")
     ] = None,
-    task: Annotated[str | None, typer.Option(help="generate, the default, or embed.")] = None,
+    task: Annotated[str | None, typer.Option(help="generate, embed or transcribe.")] = None,
     option: Annotated[
         list[str] | None,
         typer.Option("--option", "-o", metavar="KEY=VALUE", help="An engine option; repeatable."),

@@ -3,18 +3,19 @@
 import { $, setOptions } from "./dom.js";
 import { chosenModel, models } from "./models.js";
 
+const TASK_LABELS = { embed: " (embeddings)", transcribe: " (transcription)" };
 const fields = $("#request").elements;
 // The two replicas to compare, as they were before the latest choice.
 let pair = [];
 
 export function fillMenus() {
-  // Embedding models come last, since only the panel has a use for them.
+  // Models that do not generate come last, since only the panel has a use for them.
   const ordered = models.toSorted(
-    (one, other) => (one.task === "embed") - (other.task === "embed"),
+    (one, other) => (one.task !== "generate") - (other.task !== "generate"),
   );
   setOptions(
     $("#model"),
-    ordered.map(({ id, task }) => [id, task === "embed" ? `${id} (embeddings)` : id]),
+    ordered.map(({ id, task }) => [id, id + (TASK_LABELS[task] ?? "")]),
   );
   const { replicas, defaults } = chosenModel();
   const options = replicas.map(({ name }) => [name, name]);

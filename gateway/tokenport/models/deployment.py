@@ -24,7 +24,7 @@ from tokenport.routing.replicas.replica import INITIAL_VERSION, Replica
 from tokenport.text.load import ModelText
 from tokenport.text.tokenizer.codec import TextCodec
 from tokenport_adapters.errors import LoadError
-from tokenport_adapters.protocol import EngineInfo
+from tokenport_adapters.protocol import EngineInfo, Task
 from tokenport_adapters.updates import Files
 
 log = logging.getLogger(__name__)
@@ -83,6 +83,11 @@ class Deployment:
     def has_been_up(self) -> bool:
         """Whether the model is loaded and some engine has told its context and vocabulary size."""
         return self.model is not None and bool(self._engine_infos())
+
+    @property
+    def task(self) -> Task:
+        """The config's task, unless the loaded model's files show that it transcribes."""
+        return "transcribe" if self.model and self.model.text.speech else self.config.task
 
     def checkpoint_of(self, replica: Replica) -> str | None:
         """Return the source of a replica's weights, unless only its server knows that."""

@@ -41,9 +41,12 @@ class Target(Struct, frozen=True):
         return is_finishing or pool.is_attaching(self.label)
 
     def check_task(self, task: Task) -> None:
-        name, own = self.deployment.name, self.deployment.config.task
-        if own != task:
+        name, own = self.deployment.name, self.deployment.task
+        # Until its files are read, a model with the default task may turn out to transcribe.
+        is_undecided = not self.deployment.model and (own, task) == ("generate", "transcribe")
+        if own != task and not is_undecided:
             message = f"Model '{name}' has task: {own}, and this route needs task: {task}."
+            message += " Send it sound, at /v1/audio/transcriptions." * (own == "transcribe")
             raise ApiError(message, "model", code="wrong_task")
 
     def check_loaded(self) -> None:

@@ -42,7 +42,7 @@ class SequenceRun:
     def __init__(
         self, lease: Lease, job: Job, streamed: bool = False, part_of: Job | None = None
     ) -> None:
-        """For one call of a beam search, `part_of` is the job that the search was admitted with."""
+        """For one call of a beam search or a transcription, `part_of` is the admitted job."""
         self._lease, self._usage = lease, lease.usage
         self._job, self._streamed, self._part_of = job, streamed, part_of
         self._output: list[int] = []
@@ -160,7 +160,8 @@ class SequenceRun:
         self._last_token_at = monotonic()
         if tokens and not self._first_token_at:
             self._first_token_at = self._last_token_at
-            self._usage.count_first_token(self._first_token_at, self.replica)
+            if not (self._part_of and self._usage.first_token_at):
+                self._usage.count_first_token(self._first_token_at, self.replica)
         self._delivered += tokens
         self._usage.count_generated(tokens, self.replica)
 

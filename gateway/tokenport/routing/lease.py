@@ -40,9 +40,9 @@ class Lease:
         self._has_output = self._has_begun = self._may_span_versions = False
         is_sampling = all(job.max_tokens for job in requirements.distinct_jobs)
         self.can_pause = is_sampling and not any(
-            job.scoring and job.scoring.for_beam for job in jobs
+            job.speech or (job.scoring and job.scoring.for_beam) for job in jobs
         )
-        """Whether a pause may stop its sequences. Scoring and beam search can only finish."""
+        """Whether a pause may stop its sequences. Scoring, beams and speech can only finish."""
         self._failed: set[Replica] = set()
         self._unstarted, self._started, self._waiting = len(jobs), 0, 0
         self._add_waiting(len(jobs))

@@ -27,4 +27,7 @@ class Quarantine:
 
 
 def _fingerprint(job: Job) -> int:
+    if job.speech:
+        # A request is admitted before its windows and their prompts are known.
+        return hash(job.speech.digest)
     return hash((*job.prompt, *job.encoder, *(each.digest for each in job.media)))

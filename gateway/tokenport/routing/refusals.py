@@ -11,6 +11,7 @@ _FEATURE_NAMES = {
     "structured_outputs": "This constraint on the output",
     "image_url": "An image",
     "embeddings": "Embedding",
+    "transcriptions": "Transcription",
     "pooling": "A pooling that the model's own files do not name",
     "prompt": "This prompt",
     "encoder_decoder": "An encoder-decoder model",

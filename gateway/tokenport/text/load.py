@@ -17,6 +17,7 @@ from tokenport.text.chat.renderer import ChatRenderer
 from tokenport.text.embedding_settings import EmbeddingSettings, load_embedding_settings
 from tokenport.text.model_files import read_json, read_text
 from tokenport.text.parsers.detect import reasoning_format, tool_format
+from tokenport.text.speech_settings import SpeechSettings, load_speech_settings
 from tokenport.text.tokenizer.base import Tokenizer
 from tokenport.text.tokenizer.gguf_tokenizer import GgufTokenizer
 from tokenport.text.tokenizer.json_tokenizer import JsonTokenizer
@@ -68,6 +69,7 @@ class ModelText:
     tool_format: ToolFormat | None
     reasoning_format: ReasoningFormat | None
     embedding: EmbeddingSettings | None
+    speech: SpeechSettings | None = None
 
     @property
     def tool_parser(self) -> str | None:
@@ -203,6 +205,7 @@ def _assemble(
         tools,
         reasoning,
         load_embedding_settings(config) if config.task == "embed" else None,
+        load_speech_settings(config, architecture),
     )
 
 

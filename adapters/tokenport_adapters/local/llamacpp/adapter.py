@@ -18,6 +18,7 @@ _CAPABILITIES = CAPABILITIES - {
     "image_url",
     "penalty_alpha",
     "encoder_decoder",
+    "transcriptions",
     "return_routed_experts",
 }
 

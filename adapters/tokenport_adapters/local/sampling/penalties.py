@@ -11,6 +11,7 @@ from tokenport_adapters._common.token_rules import (
 )
 from tokenport_adapters.local.sampling.arrays import Array, array_module, on_device_of
 from tokenport_adapters.local.sampling.id_arrays import id_arrays
+from tokenport_adapters.local.sampling.timestamps import apply_timestamp_rules
 from tokenport_adapters.protocol import Job
 
 # This is far past the point at which an end token is certain, and far from overflow.
@@ -29,6 +30,8 @@ def adjust(scores: Array, job: Job, output: list[int]) -> None:
     _apply_masks_and_biases(scores, job, output)
     _apply_penalties(scores, job, output)
     _apply_length_decay(scores, job, output)
+    if job.speech and job.speech.timestamps:
+        apply_timestamp_rules(scores, job.speech.timestamps, min(job.eos_ids), output)
 
 
 def _apply_masks_and_biases(scores: Array, job: Job, output: list[int]) -> None:

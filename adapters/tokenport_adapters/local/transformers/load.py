@@ -15,6 +15,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
+    AutoModelForSpeechSeq2Seq,
 )
 from transformers.quantizers import AutoQuantizationConfig
 
@@ -34,6 +35,7 @@ from tokenport_adapters.local.transformers.onednn import prefer_onednn
 from tokenport_adapters.local.transformers.seq2seq import Seq2SeqRunner, trial_cache
 from tokenport_adapters.local.transformers.unbatched import UnbatchedRunner
 from tokenport_adapters.local.transformers.vision import ImageReader, takes_images
+from tokenport_adapters.local.transformers.whisper import WhisperRunner
 from tokenport_adapters.local.worker.out_of_memory import is_out_of_memory
 from tokenport_adapters.protocol import EngineInfo
 from tokenport_adapters.registry import ReplicaSpec
@@ -72,6 +74,8 @@ def _runner(
 ) -> Runner | Encoder:
     if spec.task == "embed":
         return _encoder(module, spec, options)
+    if module.config.model_type == "whisper":
+        return _whisper(module, spec, options)
     if module.config.is_encoder_decoder:
         return _seq2seq(module, spec, options)
     model = CausalLM(module, ImageReader(spec, origin) if takes_images(module) else None)
@@ -140,6 +144,18 @@ def _seq2seq(module: Any, spec: ReplicaSpec, options: TransformersOptions) -> Ru
     return Seq2SeqRunner(module, info, capacity)
 
 
+def _whisper(module: Any, spec: ReplicaSpec, options: TransformersOptions) -> Runner:
+    if options.compile:
+        raise LoadError("a Whisper model cannot have compile set")
+    config, most = module.config, module.config.max_target_positions
+    length = min(most, spec.context_length or most)
+    # The encoder has a position for every two frames.
+    features = config.num_mel_bins * 2 * config.max_source_positions
+    info = EngineInfo(length, config.vocab_size, _precision(module), speech_features=features)
+    capacity = Capacity(options.max_sequences, options.cache_size(length), options.batch_tokens)
+    return WhisperRunner(module, info, capacity)
+
+
 def _warm_up(runner: Runner) -> None:
     """Compile the usual shapes now, so that neither the wait nor a failure falls on a request."""
     for slots in tqdm([range(1), range(2)], desc="Compiling, which can take minutes"):
@@ -158,6 +174,7 @@ def _load_weights(spec: ReplicaSpec, options: TransformersOptions, origin: dict[
     )
     kind = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
     kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else kind
+    kind = AutoModelForSpeechSeq2Seq if config.model_type == "whisper" else kind
     module, report = (AutoModel if spec.task == "embed" else kind).from_pretrained(
         spec.source, output_loading_info=True, **origin, **_load_arguments(options)
     )

@@ -166,7 +166,9 @@ class Scheduler:
         num_logits = max(0, end - max(start, sequence.first_logits_position))
         job, tokens = sequence.job, sequence.tokens[start:end]
         wants = sequence.states_from is not None, job.experts_from is not None
-        return TokenChunk(slot.index, start, tokens, num_logits, media, job.encoder, *wants)
+        return TokenChunk(
+            slot.index, start, tokens, num_logits, media, job.encoder, *wants, speech=job.speech
+        )
 
     def _plan_for_waiting(self, sequence: Sequence, slot: Slot) -> None:
         """Plan snapshots where waiting sequences branch off from what this one has yet to read."""

@@ -78,7 +78,7 @@ def model_card(target: Target, is_admin: bool) -> ModelCard:
         id=target.name,
         created=_STARTED,
         parent=deployment.name if target.lora else None,
-        task=deployment.config.task,
+        task=deployment.task,
         weight_version=pool.weight_version,
         context_length=length,
         max_model_len=length,

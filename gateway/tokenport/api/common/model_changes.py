@@ -48,7 +48,7 @@ async def acquire_whole_model(context: RequestContext, name: str | None) -> Depl
 async def add_lora(
     deployment: Deployment, name: str, sources: Sources, param: str
 ) -> tuple[Lora, Changed[None]]:
-    if deployment.config.task != "generate":
+    if deployment.task != "generate":
         raise ApiError("Only a model with task: generate takes adapters.", code="wrong_task")
     try:
         lora = Lora(sources, check_lora_name(name))

@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.types import Scope
 
 from tokenport.api.http.body import Body, parse_body, read_bytes
+from tokenport.api.http.form import FormFields, check_upload_size, parse_form
 from tokenport.api.http.origins import check_origin, check_trainer_origin
 from tokenport.api.http.request_log import RequestRecord
 from tokenport.api.http.resources import RequestResources
@@ -78,8 +79,12 @@ class RequestContext:
 
     async def read_body(self, request: Request, kind: type[Body]) -> Body:
         """Read the request's body, and parse and validate it, in a thread if it is large."""
+        if is_form := issubclass(kind, FormFields):
+            check_upload_size(self.headers, self.state.config.limits)
         data = await read_bytes(request, self.headers, self.state.config.limits)
         self._has_large_body = len(data) > _SMALL_BODY_BYTES
+        if is_form:
+            return await asyncio.to_thread(parse_form, data, self.headers, kind, self.state.config)
         if self._has_large_body:
             return await asyncio.to_thread(parse_body, data, kind, self.state.config)
         return parse_body(data, kind, self.state.config)

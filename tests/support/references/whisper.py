@@ -1,0 +1,55 @@
+"""What transformers itself makes of a recording."""
+
+from functools import cache
+
+from tests.support.references.answer_cache import remembered
+
+
+@cache
+def _load(folder):
+    from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+    model = WhisperForConditionalGeneration.from_pretrained(folder, dtype="float32")
+    return model.eval(), WhisperProcessor.from_pretrained(folder)
+
+
+def _features(folder, samples):
+    whole = {"truncation": False, "padding": "longest"} if len(samples) > 480_000 else {}
+    extract = _load(folder)[1].feature_extractor
+    return extract(samples, sampling_rate=16_000, return_tensors="pt", **whole).input_features
+
+
+@remembered
+def features(folder, samples):
+    return _features(folder, samples)[0].numpy()
+
+
+@remembered
+def generated(folder, samples, prompt=None, **options):
+    """Return the ids, the text and the segments of greedy `generate`."""
+    model, processor = _load(folder)
+    if prompt:
+        options["prompt_ids"] = processor.get_prompt_ids(prompt, return_tensors="pt")
+    output = model.generate(_features(folder, samples), return_segments=True, **options)
+    ids = output["sequences"][0].tolist()
+    segments = [
+        (float(each["start"]), float(each["end"]), each["tokens"].tolist())
+        for each in output["segments"][0]
+    ]
+    return ids, processor.decode(ids, skip_special_tokens=True).strip(), segments
+
+
+@remembered
+def forward_pass(folder, samples, seek, prompt, ids):
+    """Return the logprobs of `ids` in the window at frame `seek`, and its no-speech probability."""
+    import torch
+
+    model, _ = _load(folder)
+    window = _features(folder, samples)[..., seek : seek + 3000]
+    window = torch.nn.functional.pad(window, (0, 3000 - window.shape[-1]))
+    with torch.no_grad():
+        logits = model(window, decoder_input_ids=torch.tensor([prompt + ids])).logits[0]
+    rows, stated = logits.double().log_softmax(-1), model.generation_config
+    silence = rows[prompt.index(stated.decoder_start_token_id), stated.no_timestamps_token_id - 1]
+    values = [rows[at, token].item() for at, token in enumerate(ids, start=len(prompt) - 1)]
+    return values, silence.exp().item()
