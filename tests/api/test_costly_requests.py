@@ -9,14 +9,14 @@ from pydantic import ValidationError
 
 from tests.support.engines.scripted import scripted_gateway
 from tests.support.http import CHAT, COMPLETIONS, LOGPROBS, user, wait_until
-from tests.support.routes import API_ROUTES
+from tests.support.routes import API_ROUTES, takes_json
 from tokenport.api.openai.requests import CompletionRequest
 from tokenport.config.schema import Config
 from tokenport.errors import ApiError
 from tokenport.media.fetch import fetch
 
 BODIES = {route.path: kind for route in API_ROUTES if (kind := route.endpoint.handler.body_type)}
-KEYED = [route.path for route in API_ROUTES if route.path in BODIES and route.access != "admin"]
+KEYED = [route.path for route in API_ROUTES if takes_json(route) and route.access != "admin"]
 CONTEXT = 131_072
 TURN = [*user("a"), {"role": "assistant", "content": "b"}]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.parts import ROOT
-from tests.support.routes import API_ROUTES, examples_of
+from tests.support.routes import API_ROUTES, examples_of, takes_json
 from tokenport.api.field_table import page
 from tokenport.api.openapi import document
 
@@ -36,9 +36,9 @@ def test_every_example_works(transformers_gateway, path, example):
 
 
 @pytest.mark.parametrize("route", API_ROUTES, ids=lambda route: route.name)
-def test_every_body_has_a_valid_example_for_the_docs_page_to_send(route):
+def test_every_json_body_has_a_valid_example_for_the_docs_page_to_send(route):
     body_type, examples = route.endpoint.handler.body_type, examples_of(route)
-    assert bool(examples) == bool(body_type)
+    assert bool(examples) == takes_json(route)
     for example in examples:
         body_type.model_validate(example)
 

@@ -16,6 +16,7 @@ from tests.support.http import ADMIN_KEY
 from tests.support.pages import PAGES, blocks, commands, file_name, last_step_of
 from tests.support.parts import SMOL, gguf, hub_model
 from tests.support.references.weights import checkpoint, checkpoint_gguf, lora, small
+from tests.support.speech import SHORT, spoken
 
 pytestmark = pytest.mark.slow
 
@@ -110,6 +111,14 @@ def test_the_example_of_embeddings_works_on_the_gateway_that_it_starts(reader):
         assert len(json.loads(reader.follow("embeddings", gateway))["data"]) == 2
 
 
+def test_the_examples_of_transcription_work_on_the_gateway_that_they_start(reader, tmp_path):
+    (tmp_path / "speech.wav").write_bytes(spoken(SHORT))
+    (_, script), *_ = blocks("transcription", "sh")
+    with serving(*next(commands(script))[1][2:]) as gateway:
+        printed = reader.follow("transcription", gateway)
+    assert printed.startswith("1\n00:00:00,000 --> ") and "' weather' -" in printed
+
+
 @pytest.mark.large
 def test_the_examples_of_agents_work_on_the_gateway_that_they_start(reader, monkeypatch):
     (_, script), *_ = blocks("agents", "sh")
@@ -164,6 +173,7 @@ def test_no_page_with_a_request_is_left_out():
         *ON_THE_USUAL_GATEWAY,
         "README",
         "embeddings",
+        "transcription",
         "batch",
         "weights",
         "agents",

@@ -21,6 +21,7 @@ GRANITE = "ibm-granite/granite-4.0-350m"
 VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 T5 = "google/flan-t5-small"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+WHISPER = "openai/whisper-tiny"
 ROOT = Path(__file__).parents[2]
 CACHE = Path(os.environ.get("TOKENPORT_TEST_CACHE", Path.home() / ".cache" / "tokenport-tests"))
 

@@ -1,5 +1,6 @@
 """The gateway's routes, for tests that go through them all."""
 
+from tokenport.api.http.form import FormFields
 from tokenport.api.routers import ROUTERS
 
 ROUTES = [route for router in ROUTERS for route in router.routes]
@@ -9,6 +10,11 @@ API_ROUTES = [route for route in ROUTES if route.include_in_schema]
 def method_of(route):
     (method,) = route.methods
     return method
+
+
+def takes_json(route):
+    kind = route.endpoint.handler.body_type
+    return bool(kind) and not issubclass(kind, FormFields)
 
 
 def examples_of(route):

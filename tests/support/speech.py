@@ -11,7 +11,6 @@ from tests.support.sounds import encoded
 from tokenport.config.schema import Limits
 from tokenport.media.sound import read_sound
 
-WHISPER = "openai/whisper-tiny"
 ROUTE = "/v1/audio/transcriptions"
 RATE = 16_000
 SHORT = "Hello, this is a test. The weather is very nice today."

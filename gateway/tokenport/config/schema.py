@@ -60,6 +60,7 @@ class Limits(Fields):
     """The most sequences in a request: its prompts times `n`, `best_of` or `num_beams`."""
     max_beams: PositiveInt = 64
     max_queued_sequences: PositiveInt = 16_384
+    max_queued_audio_seconds: PositiveInt = 36_000
     """The most sequences that may wait for one model."""
     max_top_logprobs: PositiveInt = 20
     max_logprob_entries: PositiveInt = 4_000_000

@@ -33,6 +33,8 @@ class Pool:
         """The sequences that were admitted, and that no engine is working on."""
         self.open_requests = 0
         """The requests that have named the model and not ended, admitted or not."""
+        self.audio_seconds = 0
+        """The sound that open transcriptions hold in memory."""
         self.pause: PauseMode | None = None
         self.cache_epoch = ""
         """A part of every cache salt, so that changing it leaves all cached prefixes behind."""

@@ -2,7 +2,8 @@
 
 from functools import cache
 
-from tests.support.references.answer_cache import remembered
+from tests.support.parts import WHISPER, cached, hub_model
+from tests.support.references.answer_cache import recipe_digest, remembered
 
 
 @cache
@@ -53,3 +54,27 @@ def forward_pass(folder, samples, seek, prompt, ids):
     silence = rows[prompt.index(stated.decoder_start_token_id), stated.no_timestamps_token_id - 1]
     values = [rows[at, token].item() for at, token in enumerate(ids, start=len(prompt) - 1)]
     return values, silence.exp().item()
+
+
+def english_only():
+    """A random model that differs from whisper-tiny as released ones do, and in its context."""
+
+    def build(folder):
+        import torch
+        import transformers as hf
+
+        source = hub_model(WHISPER)
+        sizes = {"d_model": 32, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "num_mel_bins": 128}
+        sizes |= {"encoder_layers": 1, "decoder_layers": 2, "max_target_positions": 24}
+        sizes |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "init_std": 0.5}
+        torch.manual_seed(0)
+        model = hf.WhisperForConditionalGeneration(hf.AutoConfig.from_pretrained(source, **sizes))
+        stated = hf.GenerationConfig.from_pretrained(source)
+        stated.is_multilingual, stated.forced_decoder_ids, stated.max_length = False, None, 24
+        del stated.lang_to_id, stated.task_to_id
+        model.generation_config = stated
+        model.save_pretrained(folder)
+        tokenizer = hf.AutoTokenizer.from_pretrained(source)
+        hf.WhisperProcessor(hf.WhisperFeatureExtractor(128), tokenizer).save_pretrained(folder)
+
+    return cached(f"whisper-english-{recipe_digest(build)}", build)

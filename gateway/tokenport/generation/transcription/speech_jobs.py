@@ -5,7 +5,7 @@ from hashlib import blake2b
 
 from msgspec.structs import replace
 
-from tokenport.errors import ApiError, shorten
+from tokenport.errors import ApiError, PromptTooLong, shorten
 from tokenport.generation.inputs.prompts import encode
 from tokenport.generation.transcription.spectrogram import Spectrogram
 from tokenport.models.model import Model
@@ -99,7 +99,7 @@ def possible_languages(settings: SpeechSettings, named: list[str], param: str) -
     return codes or ([settings.language] if settings.language else known)
 
 
-def context_ids(model: Model, prompt: str) -> list[int]:
+def context_ids(model: Model, prompt: str, keep: int | None) -> list[int]:
     """Return the ids of a caller's prompt, which Whisper reads as the text before the sound."""
     assert model.text.speech
     if not (text := prompt.strip()):
@@ -108,4 +108,14 @@ def context_ids(model: Model, prompt: str) -> list[int]:
     if (highest := max(ids)) >= model.text.speech.end_id:
         spelling = model.vocabulary.token_string(highest)
         raise ApiError(f"prompt holds the special token {spelling}; send only text.", "prompt")
+    # Whisper was trained with at most half of its context for the prompt and the token before it.
+    most = max(model.context_length // 2 - 1, 0)
+    if keep:
+        ids = ids[max(len(ids) - (most if keep == -1 else keep), 0) :]
+    if len(ids) > most:
+        message = (
+            f"prompt has {len(ids)} tokens, but this model takes {most}. Send only its end, "
+            "or set truncate_prompt_tokens to -1."
+        )
+        raise PromptTooLong(message, "prompt", len(ids), most)
     return ids
