@@ -53,13 +53,13 @@ def hearing(ids_of):
                 return
             if job.scoring:
                 count = len(job.prompt) - job.scoring.start
-                yield Step(scores=(Logprob(-9.0, 2, chosen=((NO_TIMESTAMPS - 1, -2.0),)),) * count)
+                yield Step(scores=(Logprob(-9.0, 2, (), ((NO_TIMESTAMPS - 1, -2.0),)),) * count)
             ids = ids_of(WINDOWS[job.speech.start] if job.speech.timestamps else " Hello.")
             for position, token in list(enumerate([*ids, END]))[len(job.output) :]:
                 if (position, job.speech.start) == (at, 0):
                     async for step in play(*instead)(job):
                         yield step
-                yield Step((token,), (Logprob(-0.5, 1),), finish="stop" if token == END else None)
+                yield Step((token,), (Logprob(-0.5, 1, ()),), finish="stop" if token == END else None)
 
         return script
 
@@ -113,7 +113,7 @@ def test_the_sdk_reads_every_format(gateway, ids_of):
     assert create("srt") == (
         "1\n00:00:00,000 --> 00:00:09,500\nOne 🦀\n\n"
         "2\n00:00:10,000 --> 00:00:20,000\na → <b> c\n\n"
-        "3\n00:00:21,000 --> 00:00:40,000\nThree.\n\n"
+        "3\n00:00:20,000 --> 00:00:40,000\nThree.\n\n"
     )
     assert create("vtt").startswith(
         "WEBVTT\n\n00:00:00.000 --> 00:00:09.500\nOne 🦀\n\n"
@@ -122,7 +122,7 @@ def test_the_sdk_reads_every_format(gateway, ids_of):
     verbose = create("verbose_json", timestamp_granularities=["segment"])
     assert (verbose.language, verbose.duration, verbose.usage.seconds) == ("english", 40, 40)
     assert verbose.segments[2].model_dump() == {
-        **{"id": 2, "seek": 2000, "start": 21, "end": 40, "text": " Three.", "temperature": 0},
+        **{"id": 2, "seek": 2000, "start": 20, "end": 40, "text": " Three.", "temperature": 0},
         **{"tokens": ids_of(WINDOWS[2000]), "avg_logprob": -0.5},
         "compression_ratio": 6 / len(zlib.compress(b"Three.")),
         "no_speech_prob": pytest.approx(0.135335, 1e-5),
@@ -291,11 +291,12 @@ def test_a_key_is_charged_and_the_metrics_count_a_request_once(start, ids_of):
 
 
 def test_the_models_defaults_apply_unless_the_request_says_otherwise(start):
-    with start(model={"defaults": {"temperature": 0.5, "priority": 3}}) as gateway:
-        for fields in ({}, {"temperature": 0, "priority": 0}):
+    with start(model={"defaults": {"temperature": 0.5, "seed": 3}}) as gateway:
+        for fields in ({}, {"seed": 3, "temperature": 0}, {"seed": 0, "priority": 2}):
             transcribe(gateway, SECOND, language="en", **fields)
         jobs = gateway.engine.jobs
-    assert [(job.sampling.temperature, job.priority) for job in jobs] == [(0.5, 3), (0, 0)]
+    assert [(job.sampling.temperature, job.priority) for job in jobs] == [(0.5, 0), (0, 0), (0.5, 2)]
+    assert jobs[0].seed == jobs[1].seed != jobs[2].seed
 
 
 def test_an_engine_that_cannot_transcribe_is_named(start):

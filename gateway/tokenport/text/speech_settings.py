@@ -15,7 +15,7 @@ _UNUSED_KEYS = (
     *("loras", "logits_processors", "processor_options", "use_generation_config"),
     *("eos_token_ids", "chat_template"),
 )
-_DEFAULTS = {"temperature", "seed", "priority"}
+_DEFAULTS = {"temperature", "seed"}
 
 
 @dataclass(frozen=True, slots=True)

@@ -42,7 +42,9 @@ async def transcriptions(
     return writer.whole()
 
 
-async def _plan(context: RequestContext, target: Target, request: TranscriptionRequest) -> SpeechJobs:
+async def _plan(
+    context: RequestContext, target: Target, request: TranscriptionRequest
+) -> SpeechJobs:
     """Check the request, with the costly decoding of its file last."""
     model, settings = target.model, target.model.text.speech
     assert settings
@@ -64,5 +66,5 @@ async def _plan(context: RequestContext, target: Target, request: TranscriptionR
         request.needs_segments,
         given.temperature,
         secrets.randbits(64) if given.seed is None else given.seed,
-        given.priority,
+        request.priority,
     )
