@@ -107,9 +107,12 @@ def _encode(backend: Any, string: str, spans: bool) -> Any:
 def _add_configured_tokens(backend: Any, settings: Mapping[str, Any]) -> dict[str, int]:
     """Add the tokens that only the settings declare, and return the ids of the named ones."""
     declared = settings.get("added_tokens_decoder") or {}
+    tokens = []
     for _, entry in sorted(declared.items(), key=lambda item: int(item[0])):
         flags = {flag: entry[flag] for flag in _FLAGS if flag in entry}
-        backend.add_tokens([tokenizers.AddedToken(entry["content"], **flags)])
+        tokens.append(tokenizers.AddedToken(entry["content"], **flags))
+    # Each call goes over all added tokens again, and Whisper has 1,600 of them.
+    backend.add_tokens(tokens)
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
     named = {
         key.removesuffix("_token"): content
