@@ -116,7 +116,7 @@ def test_the_examples_of_transcription_work_on_the_gateway_that_they_start(reade
     (_, script), *_ = blocks("transcription", "sh")
     with serving(*next(commands(script))[1][2:]) as gateway:
         printed = reader.follow("transcription", gateway)
-    assert printed.startswith("1\n00:00:00,000 --> ") and "' weather' -" in printed
+    assert printed.startswith("1\n00:00:00,000 --> ") and "' evening' -" in printed
 
 
 @pytest.mark.large

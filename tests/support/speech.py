@@ -13,7 +13,8 @@ from tokenport.media.sound import read_sound
 
 ROUTE = "/v1/audio/transcriptions"
 RATE = 16_000
-SHORT = "Hello, this is a test. The weather is very nice today."
+# whisper-tiny mishears much of this voice, but not these words, even at 8 kHz.
+SHORT = "Thank you for listening, and have a good evening."
 GERMAN = "Guten Morgen. Ich habe heute keine Zeit, und das Wetter ist sehr schön."
 LONG = (
     "Good morning, and welcome to the news. The weather will be cold and wet today. "
@@ -27,6 +28,7 @@ LONG = (
     "The football team won the game on Sunday, and the people were very happy. "
     "Next week they will travel to another country to play again. "
     "The price of food is going up, but the price of computers is going down. "
+    "The train to the north will be late, because there is snow on the mountain. "
     "That is all for today. Thank you for listening, and have a good evening."
 )
 

@@ -2,6 +2,7 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from difflib import SequenceMatcher
 from itertools import groupby
 
 import numpy as np
@@ -127,7 +128,7 @@ def test_a_long_file_gives_what_transformers_gives_streamed_or_not(gateway, crea
     file = exact_wav(samples := samples_of(LONG))
     reply = transcribe(gateway, file, response_format="verbose_json")
     assert reply["duration"] > 60 and len({each["seek"] for each in reply["segments"]}) > 2
-    assert len(set(words(LONG)) - set(words(reply["text"]))) < 0.15 * len(set(words(LONG)))
+    assert SequenceMatcher(None, words(LONG), words(reply["text"])).ratio() > 0.8
     assert_exact(reply, tiny, samples, return_timestamps=True)
 
     *deltas, done = create(file, stream=True, include=["logprobs"])
@@ -166,7 +167,7 @@ def test_the_request_log_has_the_tokens_and_none_of_the_text(gateway):
     assert (line["route"], line["model"], line["replica"]) == (ROUTE, WHISPER, "transformers")
     counts = line["prompt_tokens"], line["generated_tokens"]
     assert counts == (usage["input_tokens"], usage["output_tokens"])
-    assert "Xylophone" not in gateway.log and "weather" not in gateway.log
+    assert "Xylophone" not in gateway.log and "evening" not in gateway.log
 
 
 def test_an_english_only_model_with_128_bins_is_exact_up_to_its_context():
