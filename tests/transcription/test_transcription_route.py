@@ -1,5 +1,7 @@
 """The route's own logic, on scripted engines behind Whisper's real tokenizer and settings."""
 
+import json
+import shutil
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -59,7 +61,9 @@ def hearing(ids_of):
                 if (position, job.speech.start) == (at, 0):
                     async for step in play(*instead)(job):
                         yield step
-                yield Step((token,), (Logprob(-0.5, 1, ()),), finish="stop" if token == END else None)
+                yield Step(
+                    (token,), (Logprob(-0.5, 1, ()),), finish="stop" if token == END else None
+                )
 
         return script
 
@@ -295,7 +299,11 @@ def test_the_models_defaults_apply_unless_the_request_says_otherwise(start):
         for fields in ({}, {"seed": 3, "temperature": 0}, {"seed": 0, "priority": 2}):
             transcribe(gateway, SECOND, language="en", **fields)
         jobs = gateway.engine.jobs
-    assert [(job.sampling.temperature, job.priority) for job in jobs] == [(0.5, 0), (0, 0), (0.5, 2)]
+    assert [(job.sampling.temperature, job.priority) for job in jobs] == [
+        (0.5, 0),
+        (0, 0),
+        (0.5, 2),
+    ]
     assert jobs[0].seed == jobs[1].seed != jobs[2].seed
 
 
@@ -318,3 +326,24 @@ def test_a_setting_that_would_do_nothing_stops_the_load(settings, cause):
     (model,) = config(model=settings).models.values()
     with pytest.raises(LoadError, match=cause):
         load_text(model, model.source)
+
+
+@pytest.mark.parametrize(
+    ("changes", "language"),
+    [
+        ({}, None),
+        ({"language": "german"}, "de"),
+        ({"language": "<|fr|>", "forced_decoder_ids": [[1, ENGLISH]]}, "fr"),
+        ({"forced_decoder_ids": [[1, ENGLISH + 1]]}, "zh"),
+        # Its config.json names English.
+        ({"forced_decoder_ids": None}, "en"),
+        ({"forced_decoder_ids": None, "task": "transcribe"}, None),
+    ],
+)
+def test_a_fine_tuned_model_has_the_language_that_its_files_name(tmp_path, changes, language):
+    for file in hub_model(WHISPER, weights=False).glob("*.json"):
+        shutil.copyfile(file, tmp_path / file.name)
+    file = tmp_path / "generation_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    (model,) = config(model={"source": str(tmp_path)}).models.values()
+    assert load_text(model, model.source).speech.language == language

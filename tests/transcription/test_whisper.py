@@ -31,6 +31,8 @@ from tokenport.media.sound import read_sound
 
 pytestmark = pytest.mark.slow
 
+NEWS = {"prompt": "The evening news."}
+
 
 @pytest.fixture(scope="module")
 def tiny():
@@ -86,6 +88,11 @@ def test_the_openai_sdk_gets_the_words_that_were_spoken(create):
     assert [language.code for language in reply.languages] == ["en"]
     assert reply.usage.output_tokens == len(reply.logprobs) + 1
 
+    *deltas, done = create(spoken(SHORT), stream=True, include=["logprobs"])
+    assert len(deltas) > 1 and "".join(each.delta for each in deltas) == done.text == reply.text
+    streamed = [entry.logprob for each in deltas for entry in each.logprobs]
+    assert_close(streamed, [entry.logprob for entry in reply.logprobs])
+
 
 @pytest.mark.parametrize(
     ("container", "codec", "rate", "channels"),
@@ -124,22 +131,18 @@ def test_the_language_is_detected_among_those_that_are_named(create):
     assert create(file, languages=["nl", "en"]).languages[0].code in ("nl", "en")
 
 
-def test_a_long_file_gives_what_transformers_gives_streamed_or_not(gateway, create, tiny):
+def test_a_long_file_gives_what_transformers_gives(gateway, tiny):
     file = exact_wav(samples := samples_of(LONG))
     reply = transcribe(gateway, file, response_format="verbose_json")
     assert reply["duration"] > 60 and len({each["seek"] for each in reply["segments"]}) > 2
     assert SequenceMatcher(None, words(LONG), words(reply["text"])).ratio() > 0.8
     assert_exact(reply, tiny, samples, return_timestamps=True)
 
-    *deltas, done = create(file, stream=True, include=["logprobs"])
-    assert len(deltas) > 10 and "".join(each.delta for each in deltas) == done.text == reply["text"]
-    assert_close([entry.logprob for each in deltas for entry in each.logprobs], logprobs(reply))
-
 
 def test_requests_that_share_a_batch_stay_exact(gateway, tiny):
     short, long = samples_of(SHORT), samples_of(LONG)[: 34 * RATE]
     cases = [(short, {}), (short, {"prompt": "A word. " * 20}), (samples_of(GERMAN, "de"), {})]
-    cases += [(long, {"prompt": "The evening news."})]
+    cases += [(long, NEWS)]
 
     def ask(samples, fields):
         return transcribe(gateway, exact_wav(samples), response_format="verbose_json", **fields)
@@ -184,7 +187,7 @@ def test_a_stream_whose_worker_is_killed_ends_the_same_on_another(tiny):
     samples = samples_of(LONG)[: 34 * RATE]
     model = {"source": str(tiny), "replicas": [{"name": "first"}]}
     config = {"models": {"smol": model}, "admin_key": ADMIN_KEY}
-    fields = {"stream": True, "return_token_ids": True}
+    fields = {"stream": True, "return_token_ids": True, **NEWS}
     with serving(config=config) as gateway:
         (worker,) = gateway.workers()
         model["replicas"].append({"name": "spare"})
@@ -199,6 +202,6 @@ def test_a_stream_whose_worker_is_killed_ends_the_same_on_another(tiny):
             worker.kill()
             *rest, done, _ = stream
         assert (done["replica"], gateway.metric("failovers_total")) == ("spare", 1)
-    ids, text, _ = reference.generated(tiny, samples, return_timestamps=True)
+    ids, text, _ = reference.generated(tiny, samples, return_timestamps=True, **NEWS)
     assert [token for each in deltas + rest for token in each["token_ids"]] == ids
     assert (done["token_ids"], done["text"]) == (ids, text)

@@ -10,7 +10,12 @@ from tokenport_adapters._common.hub import folder_with
 from tokenport_adapters.errors import LoadError
 from tokenport_adapters.protocol import TimestampRules
 
-_FILES = ["generation_config.json", "preprocessor_config.json", "processor_config.json"]
+_FILES = [
+    "config.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+]
 _UNUSED_KEYS = (
     *("loras", "logits_processors", "processor_options", "use_generation_config"),
     *("eos_token_ids", "chat_template"),
@@ -68,7 +73,10 @@ def load_speech_settings(
         return None
     _check_config(config)
     folder = folder_with(config.source, _FILES, config.revision)
-    generation, own, nested = (read_json(folder / name) for name in _FILES)
+    model, generation, own, nested = (read_json(folder / name) for name in _FILES)
+    # Older models have this only in config.json.
+    if generation.get("forced_decoder_ids") is None:
+        generation["forced_decoder_ids"] = model.get("forced_decoder_ids")
     try:
         spectrogram = _spectrogram(nested.get("feature_extractor") or own, architecture)
         return _settings(spectrogram, generation)
@@ -99,8 +107,8 @@ def _settings(spectrogram: SpectrogramSettings, stated: dict[str, Any]) -> Speec
     is_multilingual, end = stated["is_multilingual"], stated["eos_token_id"]
     tokens = stated["lang_to_id"] if is_multilingual else {}
     languages = {language_code(name): token for name, token in tokens.items()}
-    # A fine-tuned model names its language in either of two ways.
-    forced = dict(stated.get("forced_decoder_ids") or ()).get(1)
+    # A fine-tuned model names its language in either of two ways. A task turns the older one off.
+    forced = None if stated.get("task") else dict(stated["forced_decoder_ids"] or ()).get(1)
     own = next((code for code, token in languages.items() if token == forced), None)
     own = language_code(stated["language"]) if stated.get("language") else own
     if languages and own and own not in languages:

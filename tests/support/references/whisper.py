@@ -70,7 +70,8 @@ def english_only():
         torch.manual_seed(0)
         model = hf.WhisperForConditionalGeneration(hf.AutoConfig.from_pretrained(source, **sizes))
         stated = hf.GenerationConfig.from_pretrained(source)
-        stated.is_multilingual, stated.forced_decoder_ids, stated.max_length = False, None, 24
+        stated.is_multilingual, stated.max_length = False, 24
+        stated.forced_decoder_ids = [[1, stated.no_timestamps_token_id]]
         del stated.lang_to_id, stated.task_to_id
         model.generation_config = stated
         model.save_pretrained(folder)
