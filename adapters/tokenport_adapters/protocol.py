@@ -22,6 +22,7 @@ __all__ = [
     "RoutedExperts",
     "Sampling",
     "Scoring",
+    "Speech",
     "State",
     "Status",
     "Step",
@@ -29,13 +30,14 @@ __all__ = [
     "TensorName",
     "TensorPart",
     "TensorRequest",
+    "TimestampRules",
     "trace_headers",
 ]
 
 LogprobsMode = Literal["raw", "temperature", "processed"]
 FinishReason = Literal["stop", "length"]
 PoolingMode = Literal["mean", "cls", "last", "max"]
-Task = Literal["generate", "embed"]
+Task = Literal["generate", "embed", "transcribe"]
 State = Literal["loading", "ready", "draining", "down"]
 TensorName = Literal["scores", "logits", "hidden_states", "attentions"]
 Alternatives = Sequence[tuple[int, float]]
@@ -120,9 +122,9 @@ class Grammar(Struct, frozen=True):
 
 
 class Media(Struct, frozen=True):
-    """A multimodal input, so far always an image, for which `prompt[start:end]` stands."""
+    """A multimodal input, for which `prompt[start:end]` stands."""
 
-    kind: Literal["image"]
+    kind: Literal["image", "audio"]
     content_type: str
     data: bytes
     digest: str
@@ -173,6 +175,29 @@ class TensorPart(Struct, frozen=True):
         return self.start + self.shape[-2]
 
 
+class TimestampRules(Struct, frozen=True):
+    """Whisper's rules for where timestamp tokens, which end its vocabulary, may and must come."""
+
+    first_id: int
+    """The id of time 0. The token before it, which turns timestamps off, is banned."""
+    latest_start: int | None = None
+    """How many ids past `first_id` the first timestamp may be."""
+
+
+class Speech(Struct, frozen=True):
+    """A speech model's encoder input: one window of a recording."""
+
+    features: bytes
+    """The window's log-mel spectrogram, bins by frames, as little-endian float32."""
+    digest: str
+    """The hash of the whole recording."""
+    start: int
+    """The frame of the recording at which the window starts."""
+    tokens: int
+    """How many prompt tokens the whole recording counts as."""
+    timestamps: TimestampRules | None = None
+
+
 class Job(Struct, frozen=True, omit_defaults=True):
     """One sequence for an engine to run. Every value is already validated and resolved."""
 
@@ -187,6 +212,8 @@ class Job(Struct, frozen=True, omit_defaults=True):
     pooling: Pooling | None = None
     encoder: tuple[int, ...] = ()
     """An encoder-decoder model's input. `prompt` is then the decoder's, from its start token."""
+    speech: Speech | None = None
+    """A speech model's input. `prompt` is then the decoder's."""
     negative_prompt: tuple[int, ...] = ()
     lora: str = ""
     """The key of a LoRA adapter that the engine was given; empty for the base model."""
@@ -227,12 +254,16 @@ class Job(Struct, frozen=True, omit_defaults=True):
 
         Token ids alone are not enough. Two different images, for example, have the same ids.
         """
+        if self.speech:
+            return f"{self.lora}:{self.speech.digest}@{self.speech.start}:{self.cache_salt}"
         images = "".join(each.digest for each in self.media)
         return f"{self.lora}:{images}:{self.encoder}:{self.cache_salt}"
 
     @property
     def prompt_tokens(self) -> int:
         """The prompt's length as usage counts it, without a decoder's start token."""
+        if self.speech:
+            return len(self.prompt) + self.speech.tokens
         return len(self.prompt) + max(len(self.encoder) - 1, 0)
 
     @property
@@ -321,6 +352,8 @@ class EngineInfo(Struct, frozen=True):
     """The number of hidden states and their width, if the engine can give them."""
     attention_shape: tuple[int, int] | None = None
     """The number of attention layers and their heads, if the engine can give their weights."""
+    speech_features: int = 0
+    """For a speech model, how many numbers one window's spectrogram has."""
 
 
 class Status(Struct, frozen=True):

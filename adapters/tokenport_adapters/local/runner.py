@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
 from tokenport_adapters.local.sampling.arrays import Array
-from tokenport_adapters.protocol import EngineInfo, Media, TensorPart, TensorRequest
+from tokenport_adapters.protocol import EngineInfo, Media, Speech, TensorPart, TensorRequest
 from tokenport_adapters.registry import ReplicaSpec
 
 
@@ -34,6 +34,7 @@ class TokenChunk:
     """Whether the runner, a `MoeRunner`, must leave the tokens' experts in its `experts`."""
     layers: TensorRequest | None = None
     """The hidden states and attentions that the runner, a `LayerRunner`, must leave in `parts`."""
+    speech: Speech | None = None
 
     @property
     def wants_attentions(self) -> bool:

@@ -54,10 +54,13 @@ class Limits(Fields):
     max_image_bytes: PositiveInt = 20 * 2**20
     max_image_pixels: int = Field(25_000_000, gt=0, le=150_000_000)
     image_timeout: PositiveFloat = 10.0
+    max_audio_bytes: PositiveInt = 25 * 2**20
+    max_audio_seconds: PositiveFloat = 1800.0
     max_sequences: PositiveInt = 2048
     """The most sequences in a request: its prompts times `n`, `best_of` or `num_beams`."""
     max_beams: PositiveInt = 64
     max_queued_sequences: PositiveInt = 16_384
+    max_queued_audio_seconds: PositiveInt = 36_000
     """The most sequences that may wait for one model."""
     max_top_logprobs: PositiveInt = 20
     max_logprob_entries: PositiveInt = 4_000_000
