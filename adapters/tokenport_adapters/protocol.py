@@ -79,6 +79,8 @@ class Sampling(Struct, frozen=True, omit_defaults=True, weakref=True):
     typical_p: float = 1.0
     epsilon_cutoff: float = 0.0
     eta_cutoff: float = 0.0
+    remove_invalid_values: bool = False
+    """Whether NaN and infinite logits are made finite. That comes before all the rest."""
 
 
 class Scoring(Struct, frozen=True):

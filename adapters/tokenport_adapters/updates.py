@@ -13,7 +13,7 @@ from msgspec import Struct
 from tokenport_adapters._common.hub import gguf_parts
 from tokenport_adapters.errors import LoadError
 
-__all__ = ["Files", "TakesLoras", "TakesWeights", "Unsuitable"]
+__all__ = ["CanUnload", "Files", "TakesLoras", "TakesWeights", "Unsuitable"]
 
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 # These scale and place the weights, so other settings give other numbers.
@@ -71,6 +71,20 @@ class TakesLoras(Protocol):
         """Load an adapter under the key that `Job.lora` will hold. No key names two adapters."""
 
     async def remove_lora(self, key: str) -> None: ...
+
+
+@runtime_checkable
+class CanUnload(Protocol):
+    """An engine whose server can free the model's memory, and load the model again."""
+
+    stays_unloaded: bool
+    """Set by the gateway while the engine must not load the model by itself."""
+
+    async def unload_model(self) -> None:
+        """Unload the model. This is called only while the engine has no jobs. It is then down."""
+
+    async def load_model(self) -> None:
+        """Load the model with the weights that it last had. On return, the engine is ready."""
 
 
 def changed_error(source: str) -> LoadError:

@@ -25,7 +25,9 @@ def gguf_parts(file: Path) -> list[Path]:
     return sorted(each for each in parts if GGUF_PART.sub("", each.name) == whole)
 
 
-def folder_with(source: str, patterns: list[str], revision: str | None) -> Path:
+def folder_with(
+    source: str, patterns: list[str], revision: str | None, local_dir: str | None = None
+) -> Path:
     """Return a folder with the source's files that match the patterns, downloaded if need be."""
     if Path(source).is_dir():
         return Path(source)
@@ -33,12 +35,16 @@ def folder_with(source: str, patterns: list[str], revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(source, revision=revision, allow_patterns=patterns))
+        return Path(
+            snapshot_download(
+                source, revision=revision, allow_patterns=patterns, local_dir=local_dir
+            )
+        )
     except Exception as error:
         raise _hub_error(source, error) from error
 
 
-def file_names(source: str, revision: str | None) -> list[str]:
+def file_names(source: str, revision: str | None, local_dir: str | None = None) -> list[str]:
     """Return the names of the source's files; if the hub is unreachable, those already cached."""
     if Path(source).is_dir():
         return _files_under(Path(source))
@@ -48,13 +54,15 @@ def file_names(source: str, revision: str | None) -> list[str]:
     try:
         return list(list_repo_files(source, revision=revision))
     except Exception as error:
-        if cached := cached_names(source, revision):
+        if cached := cached_names(source, revision, local_dir):
             return cached
         raise _hub_error(source, error) from error
 
 
-def cached_names(source: str, revision: str | None) -> list[str]:
+def cached_names(source: str, revision: str | None, local_dir: str | None = None) -> list[str]:
     """Return the names of a hub repository's files that are already downloaded."""
+    if local_dir:
+        return _files_under(Path(local_dir).expanduser())
     from huggingface_hub import snapshot_download
 
     try:

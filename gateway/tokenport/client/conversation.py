@@ -22,21 +22,25 @@ class _BaseConversation(Generic[C]):
         history: Sequence[Any] = (),
         user_role: str = "user",
         assistant_role: str = "assistant",
+        system_role: str = "system",
         **sampling: Any,
     ) -> None:
         """Start a conversation.
 
-        `user_role` and `assistant_role` are the speakers' names in `history`. The model sees `user`
-        and `assistant`.
+        `user_role`, `assistant_role` and `system_role` are the speakers' names in `history`. The
+        model sees `user`, `assistant` and `system`.
         """
         if user_role == assistant_role:
             raise ValueError("user_role and assistant_role must differ.")
+        if system_role != "system" and system_role in (user_role, assistant_role):
+            raise ValueError("system_role must differ from user_role and assistant_role.")
         self.system, self.history = system, plain_messages(history)
         self.turns: list[Experience] = []
         """The experience of each reply so far."""
         self._client: C = client
         self._sampling = sampling
         self._user_role, self._assistant_role = user_role, assistant_role
+        self._system_role = system_role
 
     @property
     def messages(self) -> list[Json]:
@@ -50,7 +54,11 @@ class _BaseConversation(Generic[C]):
         return join_turns(self.turns)
 
     def _for_api(self, history: list[Json]) -> list[Json]:
-        roles = {self._user_role: "user", self._assistant_role: "assistant"}
+        roles = {
+            self._system_role: "system",
+            self._user_role: "user",
+            self._assistant_role: "assistant",
+        }
         opening = [] if self.system is None else [{"role": "system", "content": self.system}]
         return opening + [
             {**each, "role": roles.get(each["role"], each["role"])} for each in history

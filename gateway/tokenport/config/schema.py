@@ -158,6 +158,8 @@ class ModelConfig(Fields):
     chat_template: Text | None = None
     """A Jinja file, the template itself, or the name of a built-in template."""
     revision: Text | None = None
+    tokenizer_revision: Text | None = None
+    """The tokenizer's branch, tag or commit. Default: `revision`, if it comes from `source`."""
     defaults: ModelDefaults = Field(default_factory=ModelDefaults)
     use_generation_config: bool = False
     """Whether the model's own sampling defaults apply where `defaults` has none."""

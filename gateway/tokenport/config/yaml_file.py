@@ -15,7 +15,7 @@ _VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
 _TEXT_TAG = "tag:yaml.org,2002:str"
 _TEXT_KEYS = (
     *("name", "source", "tokenizer", "revision", "filename", "model"),
-    *("api_key", "key", "admin_key", "prefix"),
+    *("api_key", "key", "admin_key", "prefix", "tokenizer_revision", "local_dir"),
 )
 
 

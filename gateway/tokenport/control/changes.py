@@ -13,8 +13,10 @@ from tokenport.control.reconciler import Reconciler
 from tokenport.control.rollout import UpdateOutcome
 from tokenport.control.shared_state import SharedState
 from tokenport.control.stored_state import StoredFiles, StoredLora, StoredState
+from tokenport.errors import ApiError
 from tokenport.routing.pool import PauseMode, Pool
 from tokenport.routing.replicas.replica import Replica
+from tokenport_adapters.errors import EngineError, LoadError
 
 log = logging.getLogger(__name__)
 
@@ -89,6 +91,35 @@ class ModelChanges:
             return replace(state, drained=tuple(sorted(others) + [replica.identity] * draining))
 
         return await self._switch(edit)
+
+    async def set_loaded(self, replica: Replica, loaded: bool) -> Changed[None]:
+        """Load a replica's model into its server, or drain the replica and unload the model."""
+        if not (engine := replica.unloadable):
+            message = f"Replica '{replica.name}' ({replica.config.engine}) cannot load or unload"
+            raise ApiError(f"{message} its model on request.", code="unsupported_parameter")
+
+        async def mark(unloaded: bool) -> Changed[None]:
+            def edit(state: StoredState) -> StoredState:
+                others = sorted(set(state.unloaded) - {replica.identity})
+                return replace(state, unloaded=tuple(others + [replica.identity] * unloaded))
+
+            return await self._switch(edit)
+
+        async def change() -> Changed[None]:
+            was_unloaded = engine.stays_unloaded
+            # The mark comes first, or another gateway could load the model again at once.
+            changed = await mark(not loaded)
+            try:
+                drain_timeout = self._pool.limits.drain_timeout
+                await (engine.load_model() if loaded else replica.unload(drain_timeout))
+            except (LoadError, EngineError, TimeoutError) as error:
+                await mark(was_unloaded)
+                message = f"Replica '{replica.name}' was not {'loaded' if loaded else 'unloaded'}"
+                cause = str(error) or "it did not finish in time"
+                raise ApiError(f"{message}: {cause}.", code="update_failed", status=502) from error
+            return changed
+
+        return await self._reconciler.run(change())
 
     async def set_pause(self, mode: PauseMode | None) -> Changed[None]:
         """Pause the model, and return once no engine works for it. None resumes it."""

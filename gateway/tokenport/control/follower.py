@@ -49,7 +49,8 @@ class Follower:
         state, pool = self._shared.latest, self._pool
         pool.pause, pool.cache_epoch = state.pause, state.cache_epoch
         for replica in pool.replicas:
-            if replica.draining != (draining := replica.identity in state.drained):
+            replica.keep_unloaded(unloaded := replica.identity in state.unloaded)
+            if replica.draining != (draining := unloaded or replica.identity in state.drained):
                 what = "drains" if draining else "is resumed"
                 log.info("%s: '%s' %s", pool.model, replica.name, what)
                 replica.set_draining(draining)

@@ -71,6 +71,8 @@ class StoredState(Struct, frozen=True):
     """The identities of the replicas that take no new requests."""
     pause: PauseMode | None = None
     cache_epoch: str = ""
+    unloaded: tuple[str, ...] = ()
+    """The identities of the replicas whose model is to stay unloaded from its server."""
 
 
 class _Header(Struct):

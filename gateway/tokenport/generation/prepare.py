@@ -17,7 +17,7 @@ from tokenport.generation.beam.strategy import (
     resolve_strategy,
 )
 from tokenport.generation.inputs.lengths import truncate, with_lengths
-from tokenport.generation.inputs.prompts import Prompt, text_prompt, too_long
+from tokenport.generation.inputs.prompts import Prompt, text_prompt, too_long, with_bos
 from tokenport.generation.limits import check_entries, check_sequences
 from tokenport.generation.plan import OutputOptions, Plan
 from tokenport.generation.sampling_params import id_set, resolve_sampling
@@ -47,6 +47,7 @@ def resolve_fields(model: Model, request: GenerationFields) -> ResolvedFields:
     charge_budget()
     fields = resolve_strategy(request, request.with_defaults(model.defaults))
     model.check_ids(fields.stop_token_ids, "stop_token_ids")
+    model.check_ids([fields.bos_token_id or 0], "bos_token_id")
     given = fields.eos_token_id
     eos_ids = model.text.eos_ids if given is None else id_set(model, given, "eos_token_id")
     sampling = resolve_sampling(model, fields, eos_ids)
@@ -72,9 +73,9 @@ def prepare(
     needs_stream = output.stream or output.abortable or fields.stop or fields.max_time is not None
     fitted, jobs, beam_jobs = [], [], []
     for whole in prompts:
-        prompt = truncate(model, whole, request)
+        prompt = truncate(model, with_bos(whole, fields.bos_token_id), request)
         fitted.append(_with_text(model, prompt) if output.prompt_text else prompt)
-        job = _with_prompt(model, template, prompt)
+        job = _with_prompt(model, template, prompt, fields.bos_token_id)
         job = with_lengths(model, job, prompt.param, request, fields, default_max_tokens)
         job = replace(job, at_once=job.max_tokens <= _SHORT_OUTPUT and not needs_stream)
         if job.experts_from is not None:
@@ -135,9 +136,11 @@ def _job_template(model: Model, resolved: ResolvedFields, output: OutputOptions)
     )
 
 
-def _with_prompt(model: Model, template: Job, prompt: Prompt) -> Job:
+def _with_prompt(model: Model, template: Job, prompt: Prompt, bos: int | None) -> Job:
     if (start := model.decoder_start) is None:
         return replace(template, prompt=prompt.ids, media=prompt.media)
+    if bos is not None and model.text.architecture.get("decoder_start_token_id") is None:
+        start = bos
     return replace(template, prompt=[start], encoder=tuple(prompt.ids))
 
 

@@ -14,6 +14,7 @@ _AS_THEY_ARE = (
     *("min_tokens", "no_repeat_ngram_size", "guidance_scale", "penalty_alpha", "temperature"),
     *("repetition_penalty", "encoder_repetition_penalty", "frequency_penalty", "presence_penalty"),
     *("exponential_decay_length_penalty", "forced_bos_token_id", "encoder_no_repeat_ngram_size"),
+    "remove_invalid_values",
 )
 _ID_SETS = ("allowed_token_ids", "suppress_tokens", "begin_suppress_tokens", "forced_eos_token_id")
 _FILTERS = ("min_p", "top_p", "typical_p", "epsilon_cutoff", "eta_cutoff")

@@ -195,4 +195,4 @@ async def _start(groups: list[ReplicaGroup], codec: TextCodec | None) -> None:
 def _weight_settings(config: ModelConfig) -> object:
     """Return all the settings that make the same ids, or the same image, give other numbers."""
     inputs = config.task, config.pooling, config.processor_options
-    return config.source, config.revision, config.tokenizer, inputs
+    return config.source, config.revision, config.tokenizer, config.tokenizer_revision, inputs

@@ -38,7 +38,8 @@ class TextLoader:
         """Load the text handling from the GGUF file that a local engine has opened."""
         named = self._source
         files = [info.vocabulary_file for info in infos if info.vocabulary_file]
-        if files and not self._config.tokenizer and not self._text:
+        is_chosen = self._config.tokenizer or self._config.tokenizer_revision
+        if files and not is_chosen and not self._text:
             self._source = files[0]
             if text := await self.load(None):
                 return text

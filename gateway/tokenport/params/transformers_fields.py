@@ -25,8 +25,8 @@ _Bias = Annotated[float, Field(ge=-1e9, le=1e9)]
 # JSON has only lists, which strict validation would not take for pairs.
 _FromList = Strict(False)
 _UNSUPPORTED = (
-    *("bos_token_id", "decoder_start_token_id", "top_h", "token_healing", "dola_layers"),
-    *("cache_implementation", "prompt_lookup_num_tokens", "remove_invalid_values"),
+    *("decoder_start_token_id", "top_h", "token_healing", "dola_layers"),
+    *("cache_implementation", "prompt_lookup_num_tokens"),
     "watermarking_config",
 )
 _ALTERNATIVES = {
@@ -55,6 +55,25 @@ class ChosenProcessor(Fields):
     args: dict[str, Any] = empty(dict)
 
 
+class PhraseConstraint(Fields):
+    """The argument of transformers' `PhrasalConstraint`, or that of its `DisjunctiveConstraint`."""
+
+    token_ids: _SomeIds | None = None
+    """A phrase that must be in the output."""
+    nested_token_ids: Annotated[list[_SomeIds], _AnyOf] | None = None
+    """Alternative phrases, of which one must be in the output."""
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        if (self.token_ids is None) == (self.nested_token_ids is None):
+            raise ValueError("should have either token_ids or nested_token_ids")
+        return self
+
+    @property
+    def phrases(self) -> list[list[int]]:
+        return [self.token_ids] if self.token_ids else self.nested_token_ids or []
+
+
 class TransformersFields(Fields):
     """The decoding parameters that have the names and meanings of transformers' `generate`."""
 
@@ -78,6 +97,8 @@ class TransformersFields(Fields):
     force_words_ids: Annotated[list[_SomeIds | Annotated[list[_SomeIds], _AnyOf]], _Few] = empty(
         list
     )
+    constraints: Annotated[list[PhraseConstraint], _Few] = empty(list)
+    """Phrases of token ids that must all be in the output of a beam search."""
     penalty_alpha: float = Field(0.0, ge=0, le=1)
     """The degeneration penalty. A value above 0, with top_k, selects contrastive search."""
     max_length: Count | None = None
@@ -104,6 +125,10 @@ class TransformersFields(Fields):
         Annotated[tuple[Count, Annotated[float, Field(gt=0)]], _FromList] | None
     ) = None
     renormalize_logits: bool = False
+    remove_invalid_values: bool = False
+    """Whether NaN and infinite logits become finite numbers, in place of failing the request."""
+    bos_token_id: Count | None = None
+    """The token that an empty prompt stands for, in place of the model's own."""
     eos_token_id: Count | _SomeIds | None = None
     """The token id or ids that end the output, in place of the model's own."""
     guidance_scale: float = Field(1.0, ge=-100, le=100)
@@ -115,6 +140,7 @@ class TransformersFields(Fields):
     use_cache: Ignored = None
     pad_token_id: Ignored = None
     low_memory: Ignored = None
+    sequential: Ignored = None
     synced_gpus: Ignored = None
     return_dict_in_generate: Ignored = None
     output_scores: Unavailable = None

@@ -16,11 +16,11 @@ def admit(pool: Pool, jobs: Sequence[Job], placement: Placement, usage: RequestU
     requirements = Requirements(pool, jobs, placement)
     if pool.quarantine.contains_any(requirements.distinct_jobs):
         raise refusals.quarantined(pool.model)
-    _check_queue_limit(pool, len(jobs), jobs[0].priority)
+    check_queue_limit(pool, len(jobs), jobs[0].priority)
     return Lease(pool, jobs, requirements, usage)
 
 
-def _check_queue_limit(pool: Pool, sequences: int, priority: int) -> None:
+def check_queue_limit(pool: Pool, sequences: int, priority: int) -> None:
     limit, source = pool.limits.max_queued_sequences, "limits.max_queued_sequences"
     if priority > 0 and limit >= 8:
         # Bulk work must not fill the queue against live traffic.

@@ -87,9 +87,11 @@ def load_text(config: ModelConfig, source: str) -> ModelText | None:
 
     Return None if the source has no tokenizer, as in a repository of GGUF files.
     """
+    if config.tokenizer_revision and Path(source).exists():
+        raise LoadError(f"tokenizer_revision is for a hub repository, but '{source}' is a path")
     if is_gguf_file(source):
         return _from_gguf(config, Path(source))
-    revision = config.revision if source == config.source else None
+    revision = config.tokenizer_revision or (config.revision if source == config.source else None)
     try:
         folder = folder_with(source, _FILES, revision)
         if (folder / "tokenizer.json").is_file():
@@ -97,7 +99,8 @@ def load_text(config: ModelConfig, source: str) -> ModelText | None:
         folder = folder_with(source, _LEGACY_TOKENIZER_FILES, revision)
     except HubError:
         # A GGUF file has its own tokenizer, and may be all that was downloaded.
-        if not config.tokenizer and any(map(is_gguf_file, cached_names(source, revision))):
+        is_chosen = config.tokenizer or config.tokenizer_revision
+        if not is_chosen and _has_downloaded_gguf(config, revision):
             return None
         raise
     if not any((folder / name).is_file() for name in _LEGACY_TOKENIZER_FILES):
@@ -113,6 +116,12 @@ def load_text(config: ModelConfig, source: str) -> ModelText | None:
                 "Set tokenizer to a folder or repository that has that file."
             )
         return _from_folder(config, folder, Path(converted))
+
+
+def _has_downloaded_gguf(config: ModelConfig, revision: str | None) -> bool:
+    folders = {None, *(replica.options.get("local_dir") for replica in config.replicas)}
+    names = (name for folder in folders for name in cached_names(config.source, revision, folder))
+    return any(map(is_gguf_file, names))
 
 
 def _from_folder(config: ModelConfig, folder: Path, tokenizer_folder: Path) -> ModelText:
@@ -148,7 +157,7 @@ def _weights_folder(config: ModelConfig, tokenizer_folder: Path) -> Path:
 
     Those files belong to the weights, even if the tokenizer comes from elsewhere.
     """
-    if config.tokenizer and not is_gguf_file(config.source):
+    if (config.tokenizer or config.tokenizer_revision) and not is_gguf_file(config.source):
         names = ["config.json", "generation_config.json"]
         folder = folder_with(config.source, names, config.revision)
         if any((folder / name).is_file() for name in names):

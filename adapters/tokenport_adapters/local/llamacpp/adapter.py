@@ -1,5 +1,6 @@
 """The llama.cpp engine's options, under llama-cpp-python's names."""
 
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -10,6 +11,7 @@ from tokenport_adapters.capabilities import CAPABILITIES
 from tokenport_adapters.errors import LoadError
 from tokenport_adapters.local.engine import EngineLibrary, LocalEngine
 from tokenport_adapters.local.llamacpp.gguf_checks import inspect_adapter, inspect_model
+from tokenport_adapters.local.llamacpp.kv_overrides import KvOverrides
 from tokenport_adapters.local.options import LocalOptions
 from tokenport_adapters.registry import Adapter, ReplicaSpec, require_extra
 from tokenport_adapters.remote.llama_server import engine as llama_server
@@ -28,6 +30,7 @@ class LlamaCppOptions(LocalOptions):
     max_sequences: int = Field(16, ge=1, le=256)
     filename: str | None = None
     revision: str | None = None
+    local_dir: str | None = Field(None, min_length=1)
     n_gpu_layers: int = Field(-1, ge=-1)
     split_mode: Literal["none", "layer", "row", "tensor"] | None = None
     main_gpu: NonNegativeInt | None = None
@@ -51,6 +54,9 @@ class LlamaCppOptions(LocalOptions):
     type_v: CacheType | None = None
     flash_attn: bool | None = None
     offload_kqv: bool | None = None
+    lora_scale: float = 1.0
+    kv_overrides: KvOverrides = Field(default={})
+    numa: bool | Literal[0, 1, 2, 3, "distribute", "isolate", "numactl"] = False
 
 
 def _create(spec: ReplicaSpec) -> LocalEngine:
@@ -59,7 +65,12 @@ def _create(spec: ReplicaSpec) -> LocalEngine:
         raise LoadError(f"'{spec.source}' does not exist. Check the path")
     require_extra("llamacpp", "llama_cpp", "joblib")
     options = LlamaCppOptions.model_validate(spec.options)
-    library = EngineLibrary(f"{__package__}.load", _CAPABILITIES, inspect_model, inspect_adapter)
+    if options.local_dir and Path(spec.source).exists():
+        raise LoadError(
+            f"local_dir is where to download from the hub, but '{spec.source}' is a path"
+        )
+    inspect = partial(inspect_model, kv_overrides=options.kv_overrides)
+    library = EngineLibrary(f"{__package__}.load", _CAPABILITIES, inspect, inspect_adapter)
     return LocalEngine(library, spec, options)
 
 

@@ -6,6 +6,7 @@ from tokenport_adapters._common.child_process import HelperProcess
 from tokenport_adapters._common.hub import file_names
 from tokenport_adapters.errors import LoadError
 from tokenport_adapters.local.llamacpp.gguf_files import find_gguf
+from tokenport_adapters.local.llamacpp.kv_overrides import KvOverrides
 from tokenport_adapters.protocol import EngineInfo
 from tokenport_adapters.updates import Files, Unsuitable
 
@@ -14,13 +15,13 @@ _TRIAL_SECONDS = 3600
 _COPYING_SECONDS = 2
 
 
-def inspect_model(source: str, current: EngineInfo) -> Files:
+def inspect_model(source: str, current: EngineInfo, kv_overrides: KvOverrides) -> Files:
     """Check that the file loads, and has the current model's architecture and vocabulary."""
     files = _find(source, "it needs a GGUF file; name one for it in sources")
     # llama.cpp's own loader validates the file, in a child process since a bad file may crash it.
     trial = HelperProcess(f"{__package__}.trial_load", _TRIAL_SECONDS)
     try:
-        found: EngineInfo | str = trial.ask(files.path, EngineInfo | str)
+        found: EngineInfo | str = trial.ask((files.path, kv_overrides), EngineInfo | str)
     except OSError:
         raise LoadError(f"llama.cpp crashed as it read '{files.path}'") from None
     finally:

@@ -15,18 +15,22 @@ def locate(spec: ReplicaSpec) -> tuple[ReplicaSpec, list[Path]]:
     """Return a spec that names the very file, and no pattern or branch, and the file's parts."""
     options = dict(spec.options)
     pattern, revision = options.pop("filename", None), options.pop("revision", None)
-    file = find_gguf(spec.source, pattern, revision or spec.revision)
+    file = find_gguf(
+        spec.source, pattern, revision or spec.revision, options.pop("local_dir", None)
+    )
     return replace(spec, source=str(file), revision=None, options=options), gguf_parts(file)
 
 
-def find_gguf(source: str, pattern: str | None, revision: str | None) -> Path:
+def find_gguf(
+    source: str, pattern: str | None, revision: str | None, local_dir: str | None = None
+) -> Path:
     """Return the GGUF file, or the first part of a split one, downloaded if it is on the hub."""
     if Path(source).is_file():
         if pattern:
             raise LoadError(f"filename chooses from a folder or repository; '{source}' is a file")
         return Path(source)
     models: dict[str, list[str]] = {}
-    for name in sorted(file_names(source, revision)):
+    for name in sorted(file_names(source, revision, local_dir)):
         if name.lower().endswith(".gguf"):
             models.setdefault(GGUF_PART.sub("", name), []).append(name)
     if not models:
@@ -38,7 +42,8 @@ def find_gguf(source: str, pattern: str | None, revision: str | None) -> Path:
             f"Set the filename option to one of: {', '.join(chosen or models)}"
         )
     parts = models[chosen[0]]
-    return folder_with(source, [glob.escape(part) for part in parts], revision) / parts[0]
+    target = local_dir and str(Path(local_dir).expanduser())
+    return folder_with(source, [glob.escape(part) for part in parts], revision, target) / parts[0]
 
 
 def _matches(names: list[str], pattern: str) -> bool:

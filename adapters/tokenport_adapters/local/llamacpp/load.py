@@ -14,7 +14,7 @@ from tokenport_adapters.local.llamacpp.encoder import LlamaCppEncoder
 from tokenport_adapters.local.llamacpp.gelu import ExactGelu
 from tokenport_adapters.local.llamacpp.ggml import Gpu
 from tokenport_adapters.local.llamacpp.gguf_files import find_gguf, locate
-from tokenport_adapters.local.llamacpp.params import context_params, model_params
+from tokenport_adapters.local.llamacpp.params import context_params, model_params, numa_strategy
 from tokenport_adapters.local.llamacpp.recurrent import LlamaCppRecurrentRunner
 from tokenport_adapters.local.llamacpp.runner import LlamaCppRunner
 from tokenport_adapters.local.runner import Capacity, LoadedModel, TokenChunk
@@ -31,10 +31,14 @@ _MOST_SEQUENCE_IDS = 256
 
 def load(spec: ReplicaSpec) -> LoadedModel[LlamaCppRunner]:
     options = LlamaCppOptions.model_validate(spec.options)
-    path = find_gguf(spec.source, options.filename, options.revision or spec.revision)
+    path = find_gguf(
+        spec.source, options.filename, options.revision or spec.revision, options.local_dir
+    )
+    native.use_numa(numa_strategy(options))
     model = _load_weights(path, options)
     runner = _runner(model, path, options, spec)
     runner.owns_model = True
+    runner.scale_loras(options.lora_scale)
     if isinstance(runner, LlamaCppRecurrentRunner):
         runner.allow_snapshots(options.snapshot_limit())
     return LoadedModel(runner, options.use_mmap, runner.check_device)
@@ -122,7 +126,7 @@ def _load_weights(path: Path, options: LlamaCppOptions) -> Any:
             return True
 
         params.progress_callback = llama_cpp.llama_progress_callback(show)
-        return native.open_model(path, params)
+        return native.open_model(path, params, options.kv_overrides)
 
 
 def _check_causal(model: Any, path: Path) -> None:

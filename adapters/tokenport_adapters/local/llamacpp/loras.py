@@ -11,8 +11,8 @@ from tokenport_adapters.local.llamacpp import native
 
 
 class LlamaCppLoras:
-    def __init__(self, model: Any, context: Any) -> None:
-        self._model, self._context = model, context
+    def __init__(self, model: Any, context: Any, scale: float = 1.0) -> None:
+        self._model, self._context, self._scale = model, context, scale
         self._adapters: dict[str, Any] = {}
 
     def add(self, key: str, path: str) -> None:
@@ -30,7 +30,7 @@ class LlamaCppLoras:
     def use(self, key: str) -> None:
         chosen = [self._adapters[key]] if key else []
         adapters = (llama_cpp.llama_adapter_lora_p_ctypes * len(chosen))(*chosen)
-        scales = (ctypes.c_float * 1)(1.0)
+        scales = (ctypes.c_float * 1)(self._scale)
         if status := llama_cpp.llama_set_adapters_lora(
             self._context, adapters, len(chosen), scales
         ):

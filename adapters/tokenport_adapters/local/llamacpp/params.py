@@ -33,6 +33,12 @@ def model_params(options: LlamaCppOptions) -> Any:
     return params
 
 
+def numa_strategy(options: LlamaCppOptions) -> int:
+    """Return ggml's number for the strategy. True is 1, which is `distribute`."""
+    numa = options.numa
+    return _constant("GGML_NUMA_STRATEGY", numa) if isinstance(numa, str) else int(numa)
+
+
 def context_params(options: LlamaCppOptions, capacity: Capacity, exact: bool) -> Any:
     """Return llama.cpp's context parameters for these options.
 

@@ -54,6 +54,10 @@ class LlamaCppRunner:
         ends = np.cumsum(outputs)
         return list(np.split(self._outputs(int(ends[-1])), ends[:-1]))
 
+    def scale_loras(self, scale: float) -> None:
+        """Set the factor on every adapter's change to the weights, before any is added."""
+        self.loras = LlamaCppLoras(self._model, self._context, scale)
+
     def check_device(self) -> None:
         """Raise if a backend has failed, as Metal's then does for good. CUDA's aborts instead."""
         if self._fault:

@@ -11,7 +11,7 @@ from tokenport_adapters.local.sampling.arrays import (
     log_softmax,
     on_device_of,
 )
-from tokenport_adapters.protocol import Alternatives, Logprob
+from tokenport_adapters.protocol import Alternatives, Job, Logprob
 
 Chosen = Sequence[tuple[int, ...]]
 """Further ids to score in each row, or no rows at all."""
@@ -26,6 +26,14 @@ def check_logits(rows: Array) -> None:
     # A row's maximum is finite unless the row holds NaN or +inf, or nothing but -inf.
     if not xp.isfinite(xp.amax(rows, axis=-1)).all():
         raise EngineError("the model produced NaN or infinite logits")
+
+
+def usable_logits(rows: Array, job: Job) -> Array:
+    """Return the logits, made finite if the job asks for that, and else checked."""
+    if job.sampling.remove_invalid_values:
+        return array_module(rows).nan_to_num(rows)
+    check_logits(rows)
+    return rows
 
 
 def score(

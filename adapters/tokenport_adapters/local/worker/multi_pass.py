@@ -18,7 +18,7 @@ from tokenport_adapters.local.sampling.arrays import (
     log_softmax,
     on_device_of,
 )
-from tokenport_adapters.local.sampling.logprobs import check_logits
+from tokenport_adapters.local.sampling.logprobs import usable_logits
 from tokenport_adapters.local.sampling.sampler import token_logprob
 from tokenport_adapters.local.worker.sequence import Sequence
 from tokenport_adapters.protocol import Job, Step
@@ -50,7 +50,7 @@ class ChildSequence(Sequence):
         self.states[chunk.start + skipped - self.states_from :] = _unit_rows(states[skipped:])
 
     def advance(self, logits: Array, end: int) -> Step:
-        check_logits(logits)
+        logits = usable_logits(logits, self.job)
         self.logits, self.is_done = array_module(logits).asarray(logits[-1], copy=True), True
         return Step(finish="length")
 

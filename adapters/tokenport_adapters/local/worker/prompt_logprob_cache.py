@@ -30,7 +30,7 @@ class PromptLogprobCache:
         scoring = job.scoring or Scoring(start=len(job.prompt))
         self.entries: list[Logprob] = []
         self._prompt, self._start = job.prompt, scoring.start
-        self._conditions = job.cache_key, scoring.temperature
+        self._conditions = job.cache_key, scoring.temperature, job.sampling.remove_invalid_values
         self._top_requested, self._top_stored = scoring.top, min(scoring.top, _MAX_TOP_LOGPROBS)
         # The logprobs of chosen ids are not kept, so no cache can answer for them.
         self._can_reuse = not scoring.chosen

@@ -20,7 +20,7 @@ from tokenport_adapters.local.sampling.logits_processors import (
     LogitsProcessorChain,
     ProcessorFactories,
 )
-from tokenport_adapters.local.sampling.logprobs import alternatives, check_logits, score
+from tokenport_adapters.local.sampling.logprobs import alternatives, score, usable_logits
 from tokenport_adapters.local.sampling.penalties import adjust
 from tokenport_adapters.local.sampling.sampler import sample_token, sampling_mask
 from tokenport_adapters.local.worker.prompt_logprob_cache import PromptLogprobCache, common_prefix
@@ -123,7 +123,7 @@ class Sequence:
 
         If this raises, the sequence is as it was, and can be computed again.
         """
-        check_logits(logits)
+        logits = usable_logits(logits, self.job)
         scores = self._score(logits, end)
         step = self._step(logits, end, tuple(scores))
         self.logprob_cache.add(scores)

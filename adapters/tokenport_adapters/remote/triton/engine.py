@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from tokenport_adapters.errors import EngineError, EngineUnavailable, JobNotStarted, LoadError
-from tokenport_adapters.protocol import EngineInfo, Job, Step
+from tokenport_adapters.protocol import EngineInfo, Job, Status, Step
 from tokenport_adapters.registry import ReplicaSpec, require_extra
 from tokenport_adapters.remote.engine import RemoteEngine
 from tokenport_adapters.remote.triton.contract import Contract
@@ -35,7 +35,9 @@ CONTRACTS: tuple[type[Contract], ...] = (
 )
 _IN_REPOSITORY = re.compile(r"(\w[\w.-]*)(/[1-9][0-9]*)?")
 _UNLOAD_SECONDS = 10
+_LOAD_SECONDS = 600
 _MAX_CONCURRENCY = 64
+_UNLOADED = "its model was unloaded by an admin call"
 
 
 class TritonOptions(BaseModel):
@@ -59,6 +61,7 @@ class TritonEngine(RemoteEngine):
         self._contract: Contract | None = None
         self._weight_version: str | None = "0"
         """The loaded weight version, or None if a failed update has left it unknown."""
+        self.stays_unloaded = False
 
     async def close(self) -> None:
         await super().close()
@@ -71,6 +74,8 @@ class TritonEngine(RemoteEngine):
         """Return the model's config, or None if `attach` has yet to load the model."""
         if await self._transport.is_ready():
             return await self._transport.config()
+        if self.stays_unloaded:
+            raise LoadError(_UNLOADED)
         if self._options.load:
             return None
         version = f" in version {self._options.version}" if self._options.version else ""
@@ -105,6 +110,19 @@ class TritonEngine(RemoteEngine):
         length, size = self.assumed_context_length(), contract.vocab_size
         return EngineInfo(length, size, "unknown", version, max_concurrency=_MAX_CONCURRENCY)
 
+    async def unload_model(self) -> None:
+        await self._repository()
+        async with self._checking:
+            await _unload(self._transport)
+            self.status = Status("down", _UNLOADED)
+
+    async def load_model(self) -> None:
+        await self._repository()
+        async with self._checking, asyncio.timeout(_LOAD_SECONDS):
+            if not await self._transport.is_ready():
+                await self._transport.control("load")
+            await self.check()
+
     async def inspect_weights(self, source: str) -> Files:
         if not (named := _IN_REPOSITORY.fullmatch(source)) or Path(source).exists():
             raise Unsuitable(
@@ -116,6 +134,8 @@ class TritonEngine(RemoteEngine):
         return Files(source)
 
     async def load_weights(self, files: Files, version: str) -> None:
+        if self.stays_unloaded:
+            raise JobNotStarted(_UNLOADED)
         await self._repository()
         model, _, number = files.path.partition("/")
         before = self._transport, self._model, self._options

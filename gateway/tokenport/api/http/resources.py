@@ -11,7 +11,7 @@ from tokenport.access.request_limits import RequestRateLimit
 from tokenport.api.http.request_log import RequestRecord
 from tokenport.control.desired_state import DesiredState, Lora
 from tokenport.models.target import Target
-from tokenport.routing.admission import admit
+from tokenport.routing.admission import admit, check_queue_limit
 from tokenport.routing.lease import Lease
 from tokenport.routing.pool import Pool
 from tokenport.routing.requirements import Placement
@@ -42,6 +42,7 @@ class RequestResources:
         self._rate_limit: RequestRateLimit | None = None
         self._pool: Pool | None = None
         self._loras: list[Lora] = []
+        self._leases: list[Lease] = []
         self._others: ExitStack | None = None
         self._released = False
 
@@ -114,23 +115,39 @@ class RequestResources:
         self, target: Target, jobs: list[Job], version: str | int | None, session: str | None = None
     ) -> Lease:
         """Put the jobs in the model's queue, and charge their prompts to the key."""
-        placement = Placement(
-            target.label,
-            None if version is None else str(version),
-            self._session_name or session,
-            self.session.last_replica if self.session else None,
-        )
-        lease = admit(target.deployment.pool, jobs, placement, self._record.usage)
-        self._record.lease = lease
-        if self._loras:
-            lease.find_newer_loras = partial(self._acquire_newer_loras, target.deployment.desired)
+        return (await self.admit_by_session(target, {session: jobs}, version))[session]
+
+    async def admit_by_session(
+        self, target: Target, jobs: Mapping[str | None, list[Job]], version: str | int | None
+    ) -> dict[str | None, Lease]:
+        """Admit each session's jobs under a lease of their own, so that they reach its replica."""
+        pool, leases = target.deployment.pool, {}
+        if len(jobs) > 1:
+            check_queue_limit(
+                pool, sum(map(len, jobs.values())), next(iter(jobs.values()))[0].priority
+            )
+        for session, own in jobs.items():
+            placement = Placement(
+                target.label,
+                None if version is None else str(version),
+                self._session_name or session,
+                self.session.last_replica if self.session else None,
+            )
+            lease = leases[session] = admit(pool, own, placement, self._record.usage)
+            self._leases.append(lease)
+            self._record.lease = self._leases[0]
+            if self._loras:
+                lease.find_newer_loras = partial(
+                    self._acquire_newer_loras, target.deployment.desired
+                )
         if self._rate_limit:
-            await self._rate_limit.charge_prompt(lease.requirements.prompt_tokens)
-        return lease
+            tokens = sum(lease.requirements.prompt_tokens for lease in leases.values())
+            await self._rate_limit.charge_prompt(tokens)
+        return leases
 
     def _acquire_newer_loras(self, desired: DesiredState) -> dict[str, str]:
         keys = {}
-        for old in self._loras[:]:
+        for old in set(self._loras):
             if (new := desired.loras.get(old.name, old)).key != old.key:
                 self.acquire_lora(new)
                 keys[old.key] = new.key
@@ -141,8 +158,8 @@ class RequestResources:
         if self._released:
             return
         self._released, usage = True, self._record.usage
-        if self._record.lease:
-            self._record.lease.close()
+        for lease in self._leases:
+            lease.close()
         if self._pool:
             self._pool.open_requests -= 1
         for lora in self._loras:
@@ -155,9 +172,7 @@ class RequestResources:
     def response_headers(self) -> dict[str, str]:
         """Return the headers that report the key's limits and any approximated fields."""
         headers = self._rate_limit.headers() if self._rate_limit else {}
-        lease = self._record.lease
-        if approximated := self.approximated.union(
-            lease.requirements.approximated if lease else ()
-        ):
+        by_replicas = (lease.requirements.approximated for lease in self._leases)
+        if approximated := self.approximated.union(*by_replicas):
             headers["x-tokenport-approximated"] = ", ".join(sorted(approximated))
         return headers

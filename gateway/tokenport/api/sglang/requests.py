@@ -99,7 +99,9 @@ class GenerateRequest(EngineRequest):
     """The name of one of the model's adapters; never a path."""
     image_data: str | _ImagesOfEach | None = None
     """Base64, or a URL as in chat; never a path. The prompt has a placeholder for each."""
-    session_params: SessionParams = Field(default_factory=SessionParams)
+    session_params: SessionParams | Annotated[list[SessionParams | None], NonEmpty] = Field(
+        default_factory=SessionParams
+    )
     stream: bool = False
     extra_options: dict[str, Any] | None = None
     """Fields that override the request's. A sampling field goes into sampling_params."""
@@ -126,6 +128,7 @@ class GenerateRequest(EngineRequest):
         if not isinstance(data, dict):
             return data
         if not isinstance(extra := data.get("extra_options"), dict):
+            _check_count("session_params", data.get("session_params"), info.context)
             _check_copies(data.get("sampling_params"), {}, info.context)
             return data
         given = {name: value for name, value in extra.items() if value is not None}
@@ -135,6 +138,7 @@ class GenerateRequest(EngineRequest):
         merged = {**data, "extra_options": None, **given}
         if merged["extra_options"] is not None:
             raise refusal("extra_options", "cannot hold extra_options")
+        _check_count("session_params", merged.get("session_params"), info.context)
         _check_copies(merged.get("sampling_params"), inner, info.context)
         return {**merged, "sampling_params": _overlaid(merged.get("sampling_params"), inner)}
 
@@ -175,6 +179,10 @@ class GenerateRequest(EngineRequest):
                 )
             )
         return items
+
+    def sessions(self, count: int) -> list[str | None]:
+        """Return the session id of each prompt, or None for one that has none."""
+        return [each.id if each else None for each in self._each("session_params", count)]
 
     def _chosen_ids(self, count: int) -> list[Any]:
         if not (given := self.token_ids_logprob) or isinstance(given[0], int):
@@ -236,14 +244,18 @@ class AbortRequest(Fields):
         return self
 
 
+def _check_count(name: str, values: Any, rules: BodyRules | None) -> None:
+    """Refuse a list with more items than there can be prompts, before they are validated."""
+    if rules and isinstance(values, list) and len(values) > rules.max_sequences:
+        limit = f"{rules.max_sequences} (limits.max_sequences in the server's config)"
+        raise refusal(name, f"has {len(values)} items, but the limit is {limit}", "limit_exceeded")
+
+
 def _check_copies(params: Any, over: dict[str, Any], rules: BodyRules | None) -> None:
     """Refuse a list of `sampling_params` that is too much to validate, with `over` put in each."""
     if not (rules and isinstance(params, list)):
         return
-    if len(params) > rules.max_sequences:
-        limit = f"{rules.max_sequences} (limits.max_sequences in the server's config)"
-        message = f"has {len(params)} items, but the limit is {limit}"
-        raise refusal("sampling_params", message, "limit_exceeded")
+    _check_count("sampling_params", params, rules)
     if len(params) > 1 and len(params) * _count_values(over) > rules.max_json_objects:
         limit = f"{rules.max_json_objects} (limits.max_json_objects in the server's config)"
         message = (

@@ -1,6 +1,7 @@
 """POST /generate and /abort_request"""
 
 from contextlib import aclosing
+from functools import partial
 
 from fastapi import APIRouter
 from msgspec.structs import replace
@@ -27,6 +28,7 @@ from tokenport.models.model import Model
 from tokenport.models.target import Target, find_lora
 from tokenport.routing.lease import Lease
 from tokenport.text.tokenizer.base import Text
+from tokenport_adapters.protocol import Job
 
 _DEFAULT_MAX_TOKENS = 128
 
@@ -51,6 +53,7 @@ async def generate_tokens(
     """Continue text or token ids, with the request and the reply in SGLang's shape."""
     target = await context.resources.acquire_model(request.model)
     model, items = target.model, request.items(target.model.limits)
+    sessions = request.sessions(len(items))
     await context.join_session(*(item.sampling for item in items))
     sequences = sum(item.sampling.candidates for item in items)
     check_sequences(sequences, model.limits, "sampling_params.n")
@@ -61,10 +64,12 @@ async def generate_tokens(
     plans = await _plans(context, target, request, items)
     plans = [replace(plan, aborts=own) for plan, own in zip(plans, aborts, strict=True)]
     check_entries([job for plan in plans for job in plan.jobs], model.limits)
-    jobs = [job for plan in plans for job in plan.jobs_to_admit]
-    check_sequences(len(jobs), model.limits, "sampling_params.num_beams")
-    session = request.session_params.id
-    lease = await context.resources.admit(target, jobs, request.weight_version, session)
+    jobs: dict[str | None, list[Job]] = {}
+    for session, plan in zip(sessions, plans, strict=True):
+        jobs.setdefault(session, []).extend(plan.jobs_to_admit)
+    check_sequences(sum(map(len, jobs.values())), model.limits, "sampling_params.num_beams")
+    by_session = await context.resources.admit_by_session(target, jobs, request.weight_version)
+    leases = [by_session[session] for session in sessions]
     with_text = request.return_text_in_logprobs
     builders = [
         [
@@ -78,11 +83,11 @@ async def generate_tokens(
         for index, builder in enumerate(each for own in builders for each in own):
             builder.reply.index = index
     if request.stream:
-        return _stream(model, plans, builders, lease)
-    outputs = await gather_or_cancel([collect(model, plan, lease) for plan in plans])
-    pairs = zip(builders, outputs, strict=True)
-    ends = [(own[delta.index], delta) for own, deltas in pairs for delta in deltas]
-    results = lazy_list(lambda end: end[0].add(end[1], lease), ends)
+        return _stream(model, plans, builders, leases)
+    outputs = await gather_or_cancel(list(map(partial(collect, model), plans, leases)))
+    pairs = zip(builders, outputs, leases, strict=True)
+    ends = [(own[delta.index], delta, lease) for own, deltas, lease in pairs for delta in deltas]
+    results = lazy_list(lambda end: end[0].add(end[1], end[2]), ends)
     return results if is_list else results[0]
 
 
@@ -208,11 +213,11 @@ def _plan(
 
 
 def _stream(
-    model: Model, plans: list[Plan], builders: list[list[ReplyBuilder]], lease: Lease
+    model: Model, plans: list[Plan], builders: list[list[ReplyBuilder]], leases: list[Lease]
 ) -> EventStream:
     finished: set[int] = set()
 
-    async def updates(plan: Plan, own: list[ReplyBuilder]) -> Batches[Generated]:
+    async def updates(plan: Plan, own: list[ReplyBuilder], lease: Lease) -> Batches[Generated]:
         async with aclosing(generate(model, plan, lease)) as batches:
             async for deltas in batches:
                 yield [own[delta.index].add(delta, lease) for delta in deltas]
@@ -223,4 +228,4 @@ def _stream(
         finished.update(key for key, each in fresh.items() if each.meta_info.finish_reason)
         return list(fresh.values())
 
-    return EventStream(merge(list(map(updates, plans, builders))), events)
+    return EventStream(merge(list(map(updates, plans, builders, leases))), events)

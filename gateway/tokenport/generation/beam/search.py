@@ -15,7 +15,7 @@ from tokenport.generation.merge import gather_or_cancel
 from tokenport.routing.failover import SequenceRun
 from tokenport.routing.lease import Lease
 from tokenport_adapters.capabilities import needs
-from tokenport_adapters.protocol import Job, Scoring, Step
+from tokenport_adapters.protocol import Job, Sampling, Scoring, Step
 
 # What vLLM lists unless it is told otherwise.
 _USUAL_TOP_COUNT = 20
@@ -32,7 +32,8 @@ def first_beam_job(job: Job, search: BeamSearchParams, vocab_size: int) -> Job:
     kept = {
         name: getattr(job, name) for name in ("media", "encoder", "lora", "cache_salt", "priority")
     }
-    return Job(job.prompt, job.max_tokens, scoring=scoring, **kept)
+    sampling = Sampling(remove_invalid_values=job.sampling.remove_invalid_values)
+    return Job(job.prompt, job.max_tokens, sampling=sampling, scoring=scoring, **kept)
 
 
 class BeamSearch:

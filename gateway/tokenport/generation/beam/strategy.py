@@ -13,7 +13,7 @@ _NEUTRAL = GenerationFields()
 _FILTERS = ("temperature", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff", "top_k")
 _BEAMS_ONLY = (
     *("length_penalty", "early_stopping", "num_beam_groups", "diversity_penalty"),
-    *("force_words", "force_words_ids"),
+    *("force_words", "force_words_ids", "constraints"),
 )
 _REQUIRED_FIELDS: dict[Strategy, str] = {
     "greedy_search": "num_beams of 1, no penalty_alpha, and no sampling",
@@ -22,7 +22,7 @@ _REQUIRED_FIELDS: dict[Strategy, str] = {
     "beam_search": "num_beams above 1, with no sampling, groups or forced words",
     "beam_sample": "num_beams above 1, and a temperature above 0",
     "group_beam_search": "num_beam_groups above 1, and a diversity_penalty",
-    "constrained_beam_search": "num_beams above 1, and force_words or force_words_ids",
+    "constrained_beam_search": "num_beams above 1, and force_words, force_words_ids or constraints",
 }
 
 
@@ -72,7 +72,9 @@ def beam_search_params(model: Model, fields: GenerationFields) -> BeamSearchPara
         fields.length_penalty,
         fields.early_stopping,
         fields.renormalize_logits,
-        PendingPhrases((*_words(model, fields), *_words_of_ids(model, fields))),
+        PendingPhrases(
+            (*_words(model, fields), *_words_of_ids(model, fields), *_constraints(model, fields))
+        ),
     )
 
 
@@ -80,7 +82,7 @@ def _strategy(fields: GenerationFields) -> Strategy:
     if fields.num_beams == 1:
         plain: Strategy = "sample" if fields.temperature else "greedy_search"
         return "contrastive_search" if fields.penalty_alpha else plain
-    if fields.force_words or fields.force_words_ids:
+    if _is_forced(fields):
         return "constrained_beam_search"
     if fields.num_beam_groups > 1:
         return "group_beam_search"
@@ -111,7 +113,7 @@ def _check_combination(request: GenerationFields, fields: GenerationFields) -> N
 
 
 def _check_beams(fields: GenerationFields) -> None:
-    groups, is_forced = fields.num_beam_groups, fields.force_words or fields.force_words_ids
+    groups, is_forced = fields.num_beam_groups, _is_forced(fields)
     if fields.n > fields.num_beams:
         raise _refusal("n", f"is {fields.n}, but {fields.num_beams} beams give no more results")
     if fields.keeps_the_best:
@@ -156,6 +158,18 @@ def _words_of_ids(model: Model, fields: GenerationFields) -> list[tuple[Phrase, 
         model.check_ids((token for phrase in phrases for token in phrase), "force_words_ids")
         choices.append(tuple(phrases))
     return choices
+
+
+def _constraints(model: Model, fields: GenerationFields) -> list[tuple[Phrase, ...]]:
+    choices = [tuple(map(tuple, constraint.phrases)) for constraint in fields.constraints]
+    model.check_ids(
+        (token for any_of in choices for each in any_of for token in each), "constraints"
+    )
+    return choices
+
+
+def _is_forced(fields: GenerationFields) -> bool:
+    return bool(fields.force_words or fields.force_words_ids or fields.constraints)
 
 
 def is_set(fields: GenerationFields, name: str) -> bool:

@@ -24,6 +24,8 @@ class Prompt(Struct, frozen=True):
     """The text that the caller wrote, in which `offsets` place each id."""
     offsets: list[int] | None = None
     media: tuple[Media, ...] = ()
+    is_empty: bool = False
+    """Whether the caller gave no token, so that `ids` only stand in."""
 
 
 def text_prompt(
@@ -33,10 +35,10 @@ def text_prompt(
     before, after = _special_tokens_around(model, encoding.ids, param, add_special)
     ids = [*before, *encoding.ids, *after]
     if not offsets:
-        return Prompt(ids, param)
+        return Prompt(ids, param, is_empty=not encoding.ids)
     starts = [start for start, _ in encoding.spans]
     starts = [0] * len(before) + starts + [len(text.string)] * len(after)
-    return Prompt(ids, param, text.string, starts)
+    return Prompt(ids, param, text.string, starts, is_empty=not encoding.ids)
 
 
 def chat_prompt(model: Model, ids: list[int], param: str, add_special: bool) -> Prompt:
@@ -62,7 +64,14 @@ def expand_images(model: Model, prompt: Prompt, images: list[InputImage]) -> Pro
 
 
 def id_prompt(model: Model, ids: list[int], param: str) -> Prompt:
-    return Prompt(ids, param) if ids else Prompt([start_token(model, param)], param, "", [0])
+    if ids:
+        return Prompt(ids, param)
+    return Prompt([start_token(model, param)], param, "", [0], is_empty=True)
+
+
+def with_bos(prompt: Prompt, bos: int | None) -> Prompt:
+    """Return the prompt, or if it is empty and a `bos_token_id` was given, that token alone."""
+    return Prompt([bos], prompt.param, "", [0]) if prompt.is_empty and bos is not None else prompt
 
 
 def encode(model: Model, text: Text, param: str, *, spans: bool, must_fit: bool) -> Encoding:

@@ -22,7 +22,7 @@ from tokenport.routing.replicas.update_state import UpdateState
 from tokenport_adapters.errors import EngineChanged, EngineError, LoadError
 from tokenport_adapters.protocol import Codec, EngineInfo, Job, Status
 from tokenport_adapters.registry import ReplicaSpec, find_adapter
-from tokenport_adapters.updates import Files, TakesWeights
+from tokenport_adapters.updates import CanUnload, Files, TakesWeights
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +69,8 @@ class Replica:
         self.identity = f"{spec.name}-{digest}"
         """What other gateways know it by. Another engine under its name has another."""
         self.engine = find_adapter(config.engine, bool(config.url)).create(spec)
+        self.unloadable = self.engine if isinstance(self.engine, CanUnload) else None
+        """The engine again, if its model can be unloaded."""
         self._all_metrics, self._desired_version = metrics, desired_version
         self._prefixes, self._state = PrefixIndex(), self._new_state({})
         self._queued = self._permits_held = 0
@@ -283,6 +285,18 @@ class Replica:
 
     def set_draining(self, draining: bool) -> None:
         self._draining = draining
+
+    def keep_unloaded(self, unloaded: bool) -> None:
+        if self.unloadable:
+            self.unloadable.stays_unloaded = unloaded
+
+    async def unload(self, drain_timeout: float) -> None:
+        """Let the sequences of a draining replica end, and then unload its model."""
+        assert self.unloadable
+        await self._wait_until_idle(drain_timeout)
+        await self._evict_all()
+        await self.unloadable.unload_model()
+        self._prefixes.clear()
 
     async def retire(self) -> None:
         """Drain the replica, and close it once its sequences have ended."""
