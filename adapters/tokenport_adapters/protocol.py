@@ -136,6 +136,10 @@ class Pooling(Struct, frozen=True):
     mode: PoolingMode
     is_own: bool
     """Whether the model's own files name this mode, so that a server would use it by default."""
+    skip: int = 0
+    """How many leading tokens, those of an instruction, are left out of the pooling."""
+    before_dense: bool = False
+    """Whether Dense layers follow, of which a vector's width cannot tell if it has been through."""
 
 
 class Job(Struct, frozen=True, omit_defaults=True):
@@ -276,6 +280,8 @@ class EngineInfo(Struct, frozen=True):
     """Where the model runs, such as "cpu" or "cuda:0 (NVIDIA L4)", if the engine knows."""
     routes_experts: bool = False
     """Whether it can tell which experts each token was routed to."""
+    has_dense: bool = False
+    """Whether an embedding model's file holds Dense layers, which its states have been through."""
 
 
 class Status(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""A reader of safetensors files that goes just far enough to validate them, without torch."""
+"""A reader of safetensors files that validates them and reads small ones, without torch."""
 
 import os
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import BinaryIO
 import msgspec
 import numpy as np
 from msgspec import Raw, Struct
+from numpy.typing import NDArray
 
 from tokenport_adapters.errors import LoadError
 
@@ -39,6 +40,26 @@ def read_shapes(files: list[Path], scan: bool = False) -> Shapes:
             raise LoadError(f"'{file}' cannot be read: {error.strerror}") from error
         shapes |= {name: tensor.shape for name, tensor in tensors.items()}
     return shapes
+
+
+def read_floats(file: Path) -> dict[str, NDArray[np.float32]]:
+    """Return all of a small file's tensors in float32. They must be finite."""
+    read_shapes([file], scan=True)
+    with file.open("rb") as stream:
+        tensors, data = _read_header(stream, file), stream.read()
+    arrays = {}
+    for name, tensor in tensors.items():
+        if tensor.dtype not in _EXPONENTS:
+            raise LoadError(f"'{file}' holds {name} as {tensor.dtype}, not F32, F16 or BF16")
+        try:
+            bits = np.frombuffer(data[slice(*tensor.data_offsets)], _EXPONENTS[tensor.dtype][0])
+            bits = bits.reshape(tensor.shape)
+        except ValueError:
+            raise LoadError(f"'{file}' gives {name} a shape that its data does not fit") from None
+        # A bfloat16 is the upper half of a float32.
+        bits = bits.astype("<u4") << 16 if tensor.dtype == "BF16" else bits
+        arrays[name] = bits.view(f"<f{bits.itemsize}").astype(np.float32)
+    return arrays
 
 
 def _read_header(stream: BinaryIO, file: Path) -> dict[str, _Tensor]:

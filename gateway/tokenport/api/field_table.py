@@ -19,6 +19,8 @@ _LABELS = {
     "next": "`next`, and so [beam search](decoding.md#beams)",
     "embeddings": "`/v1/embeddings`",
     "pooling": "A model's `pooling`, where its own files say otherwise or nothing",
+    "dense": "Any [Dense layers](embeddings.md#dense-layers) (`dense`)",
+    "include_prompt": "A [prompt](embeddings.md#prompts) that the pooling leaves out",
     "resume": "[Taking over a stream](routing.md#failover) (`resume`)",
     "resume+penalty": "The same, under a frequency or presence penalty (`resume+penalty`)",
 }

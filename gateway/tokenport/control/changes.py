@@ -42,6 +42,8 @@ class ModelChanges:
     def __init__(self, pool: Pool, reconciler: Reconciler, shared: SharedState) -> None:
         self._pool, self._reconciler, self._shared = pool, reconciler, shared
         self._desired, self.follower = reconciler.desired, Follower(pool, reconciler, shared)
+        self.has_dense = False
+        """Whether the gateway holds some of the weights itself, which no update would reach."""
 
     async def close(self) -> None:
         await self._reconciler.close()
@@ -51,6 +53,12 @@ class ModelChanges:
         self, sources: Sources, version: str | None
     ) -> Changed[tuple[str, dict[Replica, UpdateOutcome]]]:
         """Return the version and each replica's outcome. By default it is the next number."""
+        if self.has_dense:
+            raise ApiError(
+                f"Model '{self._pool.model}' has Dense layers, which an update would leave as they "
+                "are. Change its source in the config, and reload that.",
+                code="invalid_weights",
+            )
 
         async def update() -> tuple[str, dict[Replica, UpdateOutcome]]:
             async with self._shared.lock():

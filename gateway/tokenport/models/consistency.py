@@ -18,6 +18,11 @@ def check_replica(replica: Replica, text: ModelText, context_length: int | None)
     info = replica.engine.info
     if info and (mismatch := _mismatch(info, text.tokenizer.vocabulary, context_length or 0)):
         raise LoadError(f"replica '{replica.name}': {mismatch}")
+    if info and info.has_dense and text.embedding and text.embedding.dense:
+        raise LoadError(
+            f"replica '{replica.name}': its file holds Dense layers, which the gateway would apply "
+            "again. Convert it without --sentence-transformers-dense-modules"
+        )
 
 
 def resolve_defaults(config: ModelConfig, text: ModelText) -> ModelDefaults:

@@ -100,6 +100,7 @@ class Deployment:
             if group.local:
                 check_replica(group.replicas[0], text, config.context_length)
         defaults = resolve_defaults(config, text)
+        self.changes.has_dense = bool(text.embedding and text.embedding.dense)
         await self._loras.load(self.reconciler, self._replicas())
         if not self._previous:
             self._loras.apply(self.desired)

@@ -31,6 +31,10 @@ class TextLoader:
             # The engines that stay hold the earlier tokenizer, which is of the same files.
             text.tokenizer.close()
             text = replace(text, tokenizer=reused.tokenizer)
+            if text.embedding and reused.embedding:
+                # They hold the earlier weights too, of which the Dense layers are a part.
+                kept = replace(reused.embedding, normalize=text.embedding.normalize)
+                text = replace(text, embedding=kept)
         self._text = text or self._text
         return text
 

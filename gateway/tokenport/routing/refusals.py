@@ -12,6 +12,8 @@ _FEATURE_NAMES = {
     "image_url": "An image",
     "embeddings": "Embedding",
     "pooling": "A pooling that the model's own files do not name",
+    "dense": "A Dense layer, which a server that pools by itself may or may not have applied,",
+    "include_prompt": "Leaving the prompt out of the pooling, as the model's files ask,",
     "prompt": "This prompt",
     "encoder_decoder": "An encoder-decoder model",
     "prompt_logprob_token_ids": "Scoring chosen ids at a prompt's positions",

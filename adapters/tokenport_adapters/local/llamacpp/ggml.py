@@ -41,6 +41,7 @@ _gguf_copy_keys = _bind("gguf_set_kv", None, c_void_p, c_void_p)
 _gguf_remove_key = _bind("gguf_remove_key", c_int64, c_void_p, c_char_p)
 _gguf_size = _bind("gguf_get_meta_size", c_size_t, c_void_p)
 _gguf_write = _bind("gguf_get_meta_data", None, c_void_p, c_void_p)
+_gguf_find_tensor = _bind("gguf_find_tensor", c_int64, c_void_p, c_char_p)
 _gguf_free = _bind("gguf_free", None, c_void_p)
 
 
@@ -63,6 +64,14 @@ def gpus() -> list[Gpu]:
         for each in map(_device, range(_device_count()))
         if _device_type(each) in _GPU_TYPES
     ]
+
+
+def has_any_tensor(path: Path, names: tuple[bytes, ...]) -> bool:
+    if not (file := _gguf_open(os.fsencode(path), _GgufParams(True, None))):
+        return False
+    found = any(_gguf_find_tensor(file, name) >= 0 for name in names)
+    _gguf_free(file)
+    return found
 
 
 def without_tensors(path: Path) -> bytes | None:

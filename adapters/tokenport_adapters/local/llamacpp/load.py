@@ -7,12 +7,13 @@ import llama_cpp
 from msgspec.structs import replace
 from tqdm import tqdm
 
+from tokenport_adapters._common.hub import gguf_parts
 from tokenport_adapters.errors import LoadError
 from tokenport_adapters.local.llamacpp import devices, native, tf32
 from tokenport_adapters.local.llamacpp.adapter import LlamaCppOptions
 from tokenport_adapters.local.llamacpp.encoder import LlamaCppEncoder
 from tokenport_adapters.local.llamacpp.gelu import ExactGelu
-from tokenport_adapters.local.llamacpp.ggml import Gpu
+from tokenport_adapters.local.llamacpp.ggml import Gpu, has_any_tensor
 from tokenport_adapters.local.llamacpp.gguf_files import find_gguf, locate
 from tokenport_adapters.local.llamacpp.params import context_params, model_params, numa_strategy
 from tokenport_adapters.local.llamacpp.recurrent import LlamaCppRecurrentRunner
@@ -27,6 +28,7 @@ __all__ = ["describe", "load", "locate"]
 # An input to embed takes one pass, whose memory grows with the square of its length.
 _LONGEST_DEFAULT_CONTEXT = {"generate": 32_768, "embed": 2048}
 _MOST_SEQUENCE_IDS = 256
+_DENSE_TENSORS = (b"dense_2.weight", b"dense_3.weight")
 
 
 def load(spec: ReplicaSpec) -> LoadedModel[LlamaCppRunner]:
@@ -50,6 +52,9 @@ def _runner(model: Any, path: Path, options: LlamaCppOptions, spec: ReplicaSpec)
     gpus = devices.gpus_in_use(options.n_gpu_layers)
     info = describe(model, path, _context_length(model, options, spec))
     info = replace(info, device=devices.describe_devices(model, gpus, options.n_gpu_layers))
+    if spec.task == "embed":
+        has_dense = any(has_any_tensor(part, _DENSE_TENSORS) for part in gguf_parts(path))
+        info = replace(info, has_dense=has_dense)
     capacity = _capacity(model, info, options, spec, gpus)
     generator = LlamaCppRecurrentRunner if native.is_recurrent(model) else LlamaCppRunner
     kind = LlamaCppEncoder if spec.task == "embed" else generator

@@ -75,7 +75,7 @@ class EmbeddingScheduler:
         for (key, job), states in zip(batch.items(), outputs, strict=True):
             assert job.pooling
             try:
-                report.append((key, embedded(pool(states, job.pooling.mode))))
+                report.append((key, embedded(pool(states[job.pooling.skip :], job.pooling.mode))))
             except EngineError as error:
                 report.append((key, SequenceError(str(error))))
         return report

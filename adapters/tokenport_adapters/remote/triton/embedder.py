@@ -10,7 +10,7 @@ from tokenport_adapters.remote.triton.model_client import TritonModel
 
 class Embedder(Contract):
     title = "embedding model"
-    max_capabilities = frozenset({"embeddings", "pooling"})
+    max_capabilities = frozenset({"embeddings", "pooling", "dense", "include_prompt"})
 
     @staticmethod
     def matches(model: TritonModel) -> bool:
@@ -22,7 +22,7 @@ class Embedder(Contract):
     async def probe(self) -> None:
         self.takes_text = input_name(self.model) != "input_ids"
         pooled = self.model.rank(_output_name(self.model)) < 3
-        self.capabilities = self.max_capabilities - {"pooling"} if pooled else self.max_capabilities
+        self.capabilities = frozenset({"embeddings"}) if pooled else self.max_capabilities
 
     async def embed(self, job: Job) -> Step:
         assert job.pooling
@@ -34,7 +34,8 @@ class Embedder(Contract):
             return embedded(floats)
         if floats.size % len(job.prompt):
             raise EngineError("it did not send a state for each token")
-        return embedded(pool(floats.reshape(len(job.prompt), -1), job.pooling.mode))
+        states = floats.reshape(len(job.prompt), -1)
+        return embedded(pool(states[job.pooling.skip :], job.pooling.mode))
 
 
 def _output_name(model: TritonModel) -> str:

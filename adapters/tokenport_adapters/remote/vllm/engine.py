@@ -28,6 +28,7 @@ from tokenport_adapters.remote.vllm import (
     trial_jobs,
     wire,
 )
+from tokenport_adapters.remote.vllm.embedding_batches import EmbeddingBatcher
 from tokenport_adapters.remote.vllm.loras import VllmLoras
 from tokenport_adapters.remote.vllm.release import VllmRelease
 from tokenport_adapters.remote.vllm.versions import VllmWeightVersions
@@ -85,6 +86,7 @@ class VllmEngine(RemoteEngine):
     def __init__(self, spec: ReplicaSpec, options: VllmOptions, precision: str = "unknown") -> None:
         super().__init__(spec, capabilities("processed"))
         self._http = HttpClient(spec, use_proxy=not self.local)
+        self._embeddings = EmbeddingBatcher(self._http)
         self._max_logprobs, self._precision = options.max_logprobs, precision
         self.isolator = None if options.mix_loras else BatchIsolator("base")
         self._mode: sampling.ServerMode = "raw"
@@ -176,12 +178,7 @@ class VllmEngine(RemoteEngine):
         await self._loras.remove(key)
 
     async def embed(self, job: Job) -> Step:
-        body = {"model": self._model, "input": job.prompt, "encoding_format": "base64"}
-        reply = await self._http.call(
-            "/v1/embeddings", wire.VllmEmbeddings, body | {"use_activation": False}
-        )
-        if len(reply.data) != 1 or len(vector := reply.data[0].embedding) % 4:
-            raise EngineError("it did not send one embedding")
+        vector = await self._embeddings.embed(self._model, job.prompt)
         return embedded(np.frombuffer(vector, "<f4"))
 
     def out_of_range(self, job: Job) -> dict[str, str]:

@@ -79,6 +79,7 @@ class VllmCompletion(Struct, gc=False):
 
 
 class _VllmEmbedding(Struct):
+    index: int
     embedding: bytes
 
 

@@ -12,7 +12,15 @@ from tokenport.api.http.json_writer import lazy_list
 from tokenport.api.http.route import GatewayRoute, examples
 from tokenport.api.openai import replies
 from tokenport.api.openai.requests import EmbeddingRequest
-from tokenport.generation.embed import Embedding, check_dimensions, embed, input_ids
+from tokenport.errors import ApiError
+from tokenport.generation.embed import (
+    Embedding,
+    check_dimensions,
+    choose_prompt,
+    embed,
+    input_ids,
+    pooling_after,
+)
 from tokenport.models.model import Model
 from tokenport_adapters.protocol import Job
 
@@ -25,10 +33,13 @@ async def embeddings(context: RequestContext, request: EmbeddingRequest) -> repl
     target = await context.resources.acquire_model(request.model, "embed")
     model, settings = target.model, target.model.text.embedding
     assert settings
-    check_dimensions(request.dimensions, model.text.architecture.get("hidden_size"))
+    width = model.text.architecture.get("hidden_size")
+    check_dimensions(
+        request.dimensions, settings.dense[-1].out_features if settings.dense else width
+    )
     jobs = await context.preprocess(target.model, lambda: _jobs(model, request))
     lease = await context.resources.admit(target, jobs, request.weight_version)
-    results = await embed(jobs, lease)
+    results = await embed(jobs, lease, settings.dense)
 
     def render(index: int, result: Embedding) -> replies.EmbeddedInput:
         vector = result.vector(request.dimensions, settings.normalize)
@@ -46,9 +57,19 @@ async def embeddings(context: RequestContext, request: EmbeddingRequest) -> repl
 
 
 def _jobs(model: Model, request: EmbeddingRequest) -> list[Job]:
-    assert model.text.embedding
-    keep, pooling = request.truncate_prompt_tokens, model.text.embedding.pooling
-    return [
-        Job(input_ids(model, given, param, keep), 0, pooling=pooling, priority=request.priority)
-        for param, given in each_prompt(request.input, model.limits, "input").items()
-    ]
+    settings, keep = model.text.embedding, request.truncate_prompt_tokens
+    assert settings
+    prompt = choose_prompt(settings, request.prompt, request.prompt_name)
+    text_pooling, jobs = pooling_after(model, prompt), []
+    for param, given in each_prompt(request.input, model.limits, "input").items():
+        if isinstance(given, str):
+            ids, pooling = input_ids(model, prompt + given, param, keep), text_pooling
+        elif request.prompt or request.prompt_name:
+            name = "prompt" if request.prompt else "prompt_name"
+            raise ApiError(f"{name} cannot go with token ids, which are used as they are.", name)
+        else:
+            ids, pooling = input_ids(model, given, param, keep), settings.pooling
+        if pooling.skip >= len(ids):
+            raise ApiError(f"{param} has no token after the prompt, which is not pooled.", param)
+        jobs.append(Job(ids, 0, pooling=pooling, priority=request.priority))
+    return jobs

@@ -149,5 +149,9 @@ class EmbeddingRequest(EngineRequest):
     """Keeps only this many leading values, before normalising."""
     truncate_prompt_tokens: Annotated[Count, Field(gt=0)] | Literal[-1] | None = None
     """Keeps only this many of an input's first tokens; -1 keeps as many as fit."""
+    prompt_name: str | None = None
+    """The name of one of the model's prompts, such as `query`, to put before each input."""
+    prompt: str | None = Field(None, max_length=2**14)
+    """A text to put before each input, in place of the model's default prompt."""
     priority: Priority = 0
     user: Ignored = None
