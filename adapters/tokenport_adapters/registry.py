@@ -98,7 +98,8 @@ def find_adapter(name: str, has_url: bool) -> Adapter:
 
 
 def default_engine(source: str, options: Mapping[str, Any]) -> str:
-    is_gguf = source.lower().endswith((".gguf", "-gguf")) or "filename" in options
+    names_a_file = "filename" in options or "local_dir" in options
+    is_gguf = source.lower().endswith((".gguf", "-gguf")) or names_a_file
     return "llamacpp" if is_gguf else "transformers"
 
 

@@ -9,12 +9,14 @@ import openai
 import pytest
 from langchain_openai import OpenAIEmbeddings
 
+from tests.support.engines.proxy import Proxy
 from tests.support.engines.servers import vllm_server
 from tests.support.engines.triton import EMBEDDERS, triton_server
 from tests.support.gateway import run_cli, serving
 from tests.support.http import COMPLETIONS, Client
 from tests.support.parts import MINILM, gguf, hub_model
 from tests.support.references.forward_pass import TEXTS, assert_close, embedded
+from tests.support.references.sentence_models import encoded, sentence_model
 from tokenport.config.schema import ModelConfig
 from tokenport.text.embedding_settings import load_embedding_settings
 from tokenport_adapters.errors import LoadError
@@ -28,19 +30,34 @@ REPLICAS = ["transformers", "llamacpp", "vllm", "states", "pooled"]
 
 
 @pytest.fixture(scope="module")
-def gateway():
+def pooling_vllm():
+    """vLLM, behind a proxy that keeps the number of inputs of each call in `calls`."""
+
+    async def record(request):
+        proxy.calls.append(len((await request.json())["input"]))
+        return await proxy.forward(request)
+
+    with vllm_server(MINILM, "--runner=pooling") as url, Proxy(url) as proxy:
+        proxy.routes[PATH], proxy.calls = record, []
+        yield proxy.start()
+
+
+@pytest.fixture(scope="module")
+def gateway(pooling_vllm):
     with ExitStack() as stack:
         triton = stack.enter_context(triton_server(EMBEDDERS))
         replicas = [
             {"engine": "transformers"},
             {"engine": "llamacpp", "source": str(gguf(MINILM))},
-            {"engine": "vllm", "url": stack.enter_context(vllm_server(MINILM, "--runner=pooling"))},
+            {"engine": "vllm", "url": pooling_vllm.url},
             {"name": "states", "engine": "triton", "url": triton.grpc, "model": "states"},
             {"name": "pooled", "engine": "triton", "url": triton.http, "model": "pooled"},
         ]
         mini = {"source": str(hub_model(MINILM)), "task": "embed", "replicas": replicas}
         changed = {"pooling": "cls", "normalize": False, "accept_token_ids": True}
         models = {"mini": mini, "cls": {**mini, **changed, "replicas": replicas[1:]}}
+        for kind in ("narrow", "deep"):
+            models[kind] = {**mini, "source": str(sentence_model(kind)), "replicas": replicas[2:]}
         yield stack.enter_context(serving(config={"models": models}))
 
 
@@ -113,6 +130,31 @@ def test_many_inputs_come_back_in_order(gateway):
         assert_close(vectors(gateway, texts, model=f"mini@{replica}"), embedded(texts), 1e-4)
 
 
+def test_a_requests_inputs_share_calls_to_vllm(gateway, pooling_vllm):
+    texts = [f"number {at} " * (1 + at % 5) for at in range(200)]
+    pooling_vllm.calls.clear()
+    assert_close(vectors(gateway, texts, model="mini@vllm"), embedded(texts), 1e-4)
+    assert sorted(pooling_vllm.calls) == [8, 64, 64, 64]
+
+
+@pytest.mark.parametrize("replica", REPLICAS[2:])
+def test_a_prompt_reaches_every_server(gateway, replica):
+    given = vectors(gateway, TEXTS[3:], model=f"mini@{replica}", prompt="query: ")
+    assert_close(given, embedded(TEXTS[3:], prompt="query: "), 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["narrow", "deep"])
+def test_dense_layers_follow_the_pooling_of_a_triton_models_states(gateway, kind):
+    given = vectors(gateway, TEXTS, model=f"{kind}@states", prompt_name="passage")
+    assert_close(given, encoded(kind, TEXTS, prompt_name="passage"), 1e-4)
+
+
+@pytest.mark.parametrize("replica", ["vllm", "pooled"])
+def test_a_server_that_pools_without_the_dense_layers_is_not_believed(gateway, replica):
+    assert "384" in gateway.refused(PATH, 502, model=f"narrow@{replica}", input="a")["message"]
+    assert gateway.refused(PATH, model=f"deep@{replica}", input="a")["param"] == "dense"
+
+
 def test_what_does_not_suit_the_model_is_refused(gateway, scripted):
     assert "384" in gateway.refused(PATH, input="a", dimensions=385)["message"]
     assert "special" in gateway.refused(PATH, input="a", truncate_prompt_tokens=2)["message"]
@@ -124,10 +166,9 @@ def test_what_does_not_suit_the_model_is_refused(gateway, scripted):
 @pytest.mark.parametrize(
     ("file", "content", "cause"),
     [
-        ("modules.json", [{"type": "sentence_transformers.models.Dense", "path": "2"}], "Dense"),
+        ("modules.json", [{"type": "sentence_transformers.models.LSTM", "path": "2"}], "LSTM"),
         ("modules.json", [], "Set pooling"),
         ("1_Pooling/config.json", {"pooling_mode": ["cls", "mean"]}, "Set pooling"),
-        ("config_sentence_transformers.json", {"default_prompt_name": "query"}, "prompt"),
     ],
 )
 def test_files_that_ask_for_what_is_not_done_stop_the_load(tmp_path, file, content, cause):

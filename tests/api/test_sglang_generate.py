@@ -105,6 +105,9 @@ def test_defaults_and_extra_options_reach_the_engine(scripted):
         ({"return_logprob": True, "top_logprobs_num": 21}, "top_logprobs_num"),
         ({"top_logprobs_num": 1}, "top_logprobs_num"),
         ({"session_params": {"id": "s", "offset": 3}}, "session_params.offset"),
+        ({"text": ["a", "b"], "session_params": [{"id": "s"}]}, "session_params"),
+        ({"text": ["a", "b"], "session_params": [None, {"id": ""}]}, "session_params[1].id"),
+        ({"session_params": [None] * 5000}, "session_params"),
         ({"extra_options": {"nonsense": 1}}, "nonsense"),
         ({"image_data": "AAAA"}, "image_data"),
     ],
@@ -126,6 +129,26 @@ def test_a_session_keeps_to_one_replica_and_moves_only_while_that_is_away():
         gateway.pool.replicas[0].set_draining(True)
         for before, now in zip(homes, map(home, range(30)), strict=True):
             assert now != "a" and before in ("a", now)
+
+
+def test_each_prompt_goes_to_the_replica_of_its_own_session():
+    limits = {"max_queued_sequences": 24}
+    with scripted_gateway([{"name": name} for name in "abc"], limits=limits) as gateway:
+        sessions = [{"id": str(number)} for number in range(12)]
+        alone = [gateway.post(GENERATE, text="a", session_params=each) for each in sessions]
+        homes = [reply["meta_info"]["replica"] for reply in alone]
+        assert set(homes) == set("abc")
+        fields = {"input_ids": [[5] * (1 + at) for at in range(13)], "sampling_params": GREEDY}
+        fields["session_params"] = [*sessions, None]
+        streamed = {each["index"]: each for each in gateway.stream(GENERATE, **fields)}
+        for replies in (gateway.post(GENERATE, **fields), [streamed[at] for at in range(13)]):
+            metas = [reply["meta_info"] for reply in replies]
+            assert [meta["replica"] for meta in metas[:12]] == homes
+            assert [meta["prompt_tokens"] for meta in metas] == list(range(1, 14))
+        # The queue's limit is for the whole request, and not for each session's part.
+        too_many = fields | {"sampling_params": {"n": 2}}
+        assert gateway.refused(GENERATE, **too_many)["code"] == "limit_exceeded"
+        gateway.wait_until_idle()
 
 
 def test_an_abort_gives_what_there_is_whether_it_runs_or_waits_and_only_for_its_own_key():

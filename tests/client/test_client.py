@@ -188,6 +188,19 @@ def test_a_conversation_keeps_its_roles_and_tool_calls_and_survives_a_failure():
             talk.to_experience()
 
 
+def test_a_conversations_system_role_is_the_templates_system(scripted):
+    history = [{"role": "narrator", "content": "Be brief."}]
+    client = Client(scripted.url, "org/smol")
+    talk = Conversation(client, history=history, system_role="narrator", max_tokens=2)
+    talk.send("Hi")
+    messages = [{"role": "system", "content": "Be brief."}, *user("Hi")]
+    wanted = tokenizer(SMOL).apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert scripted.engine.jobs[0].prompt == wanted
+    assert [each["role"] for each in talk.history] == ["narrator", "user", "assistant"]
+    with pytest.raises(ValueError, match="system_role"):
+        Conversation(client, system_role="user")
+
+
 def test_the_examples_trainer_gets_its_own_logprobs_before_and_after_each_update(tmp_path):
     with attached({}, model=small(), admin_key=ADMIN_KEY) as gateway:
         command = [sys.executable, ROOT / "docs" / "examples" / "policy_gradient.py"]

@@ -1,5 +1,6 @@
 """The changes that an operator or a trainer makes to a model, for every gateway that serves it."""
 
+import asyncio
 import logging
 import secrets
 from collections.abc import Callable, Coroutine
@@ -113,13 +114,19 @@ class ModelChanges:
 
             return await self._switch(edit)
 
+        async def follow_mark() -> None:
+            # Of two calls at once, the one that marked last decides.
+            if engine.stays_unloaded:
+                await replica.unload(self._pool.limits.drain_timeout)
+            else:
+                await engine.load_model()
+
         async def change() -> Changed[None]:
             was_unloaded = engine.stays_unloaded
             # The mark comes first, or another gateway could load the model again at once.
             changed = await mark(not loaded)
             try:
-                drain_timeout = self._pool.limits.drain_timeout
-                await (engine.load_model() if loaded else replica.unload(drain_timeout))
+                await self._reconciler.run(follow_mark())
             except (LoadError, EngineError, TimeoutError) as error:
                 await mark(was_unloaded)
                 message = f"Replica '{replica.name}' was not {'loaded' if loaded else 'unloaded'}"
@@ -127,7 +134,8 @@ class ModelChanges:
                 raise ApiError(f"{message}: {cause}.", code="update_failed", status=502) from error
             return changed
 
-        return await self._reconciler.run(change())
+        # It goes on if the caller leaves. Marking waits for other gateways, so it holds no lock.
+        return await asyncio.shield(self._reconciler.spawn(change()))
 
     async def set_pause(self, mode: PauseMode | None) -> Changed[None]:
         """Pause the model, and return once no engine works for it. None resumes it."""

@@ -1,9 +1,12 @@
 """sentence-transformers' Dense modules, which the gateway applies to an engine's pooled vectors."""
 
 import math
+import subprocess
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +27,12 @@ _ACTIVATIONS: dict[str, Callable[[Rows], Rows]] = {
     "GELU": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
 }
 _POOLED = "sentence_embedding"
+DENSE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
+_CONVERT = (
+    "import sys, torch; from safetensors.torch import save_file;"
+    "tensors = torch.load(sys.argv[1], map_location='cpu', weights_only=True);"
+    "save_file({name: each.contiguous() for name, each in tensors.items()}, sys.argv[2])"
+)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -62,9 +71,7 @@ def load_dense_layer(folder: Path, normalizes_input: bool) -> DenseLayer:
         raise LoadError(f"{what} has the activation {path}, which is none of torch's {known}")
     if {stated.get(f"module_{end}_name") or _POOLED for end in ("input", "output")} != {_POOLED}:
         raise LoadError(f"{what} acts on something other than the pooled vector")
-    if not (file := folder / "model.safetensors").is_file():
-        raise LoadError(f"{what} has no {file.name}. Save it again with sentence-transformers")
-    tensors = read_floats(file)
+    tensors = _read_weights(folder, what)
     shape = outputs, inputs = stated.get("out_features"), stated.get("in_features")
     wanted = {"linear.weight": shape, "linear.bias": (outputs,), "residual.weight": shape}
     if not stated.get("bias", True):
@@ -77,6 +84,23 @@ def load_dense_layer(folder: Path, normalizes_input: bool) -> DenseLayer:
     if stated.get("use_residual") and residual is None:
         residual = np.eye(len(weight), dtype=np.float32)
     return DenseLayer(weight, tensors.get("linear.bias"), activation, residual, normalizes_input)
+
+
+def _read_weights(folder: Path, what: str) -> dict[str, Rows]:
+    _, plain, pickled = (folder / name for name in DENSE_FILES)
+    if plain.is_file():
+        return read_floats(plain)
+    if not pickled.is_file():
+        raise LoadError(f"{what} has neither {plain.name} nor {pickled.name}")
+    with TemporaryDirectory() as scratch:
+        # Convert in another process, because the gateway never imports torch.
+        converted = Path(scratch, plain.name)
+        command = [sys.executable, "-P", "-c", _CONVERT, str(pickled), str(converted)]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        if result.returncode:
+            cause = result.stderr.strip().rpartition("\n")[2]
+            raise LoadError(f"{what} has only {pickled.name}, which torch could not read ({cause})")
+        return read_floats(converted)
 
 
 def width_shows_layers(layers: tuple[DenseLayer, ...]) -> bool:

@@ -6,7 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from tokenport.config.schema import ModelConfig
-from tokenport.text.dense_layers import DenseLayer, load_dense_layer, width_shows_layers
+from tokenport.text.dense_layers import (
+    DENSE_FILES,
+    DenseLayer,
+    load_dense_layer,
+    width_shows_layers,
+)
 from tokenport.text.model_files import read_json, read_json_list
 from tokenport_adapters._common.hub import folder_with, is_gguf_file
 from tokenport_adapters.errors import LoadError
@@ -16,7 +21,7 @@ _FILES = ["modules.json", "sentence_bert_config.json", "config_sentence_transfor
 _MODULE_FILES: dict[str, tuple[str, ...]] = {
     "Transformer": (),
     "Pooling": ("config.json",),
-    "Dense": ("config.json", "model.safetensors"),
+    "Dense": DENSE_FILES,
     "Normalize": (),
 }
 _MODES: dict[str, PoolingMode] = {

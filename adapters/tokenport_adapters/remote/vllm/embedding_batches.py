@@ -23,7 +23,7 @@ class _EmbeddingBatch:
 class EmbeddingBatcher:
     """Inputs that arrive together share a call, and none waits for a timer.
 
-    Two requests never share one, so each keeps its trace, and its bad input fails no other.
+    Only inputs with the same request id do, so a request keeps its trace and fails no other.
     """
 
     def __init__(self, http: HttpClient) -> None:

@@ -265,9 +265,7 @@ class Replica:
 
     async def _evict_all(self) -> None:
         if count := len(self._running):
-            log.warning(
-                "%s: '%s' evicts %d sequences for its update", self._model, self.name, count
-            )
+            log.warning("%s: '%s' evicts %d sequences", self._model, self.name, count)
             await asyncio.gather(*(each.evict() for each in list(self._running)))
 
     # Its life cycle.
