@@ -43,7 +43,10 @@ def state_after(gateway, path):
 @pytest.mark.parametrize("scheme", ["grpc", "http"])
 def test_an_unload_waits_for_open_requests_and_a_load_brings_the_model_back(server, scheme):
     fields = {"prompt": IDS[:7], "max_tokens": 60, "temperature": 0, "ignore_eos": True}
-    with gateway_on(server, scheme, getattr(server, scheme)) as gateway, ThreadPoolExecutor() as pool:
+    with (
+        gateway_on(server, scheme, getattr(server, scheme)) as gateway,
+        ThreadPoolExecutor() as pool,
+    ):
         with gateway.open_stream(COMPLETIONS, return_token_ids=True, **fields) as response:
             stream = events(response)
             first = next(stream)

@@ -46,7 +46,9 @@ def start(server, count, length=1, request=lambda number: "a"):
     return [asyncio.create_task(embed(number)) for number in range(count)]
 
 
-@pytest.mark.parametrize(("count", "length", "sizes"), [(130, 1, [64, 64, 2]), (5, 8000, [2, 2, 1])])
+@pytest.mark.parametrize(
+    ("count", "length", "sizes"), [(130, 1, [64, 64, 2]), (5, 8000, [2, 2, 1])]
+)
 async def test_calls_are_bounded_and_each_input_gets_its_own_vector(count, length, sizes):
     server = EchoingServer()
     assert await asyncio.gather(*start(server, count, length)) == list(map(vector, range(count)))
