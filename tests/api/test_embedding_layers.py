@@ -81,7 +81,7 @@ def test_a_mistake_is_named(gateway, fields, param, words):
 
 
 def test_an_update_that_would_leave_the_layers_behind_is_refused(gateway):
-    reply = gateway.admin("models/narrow/weights", source=str(gguf(MINILM)))
+    reply = gateway.admin("models/narrow/weights", source=str(gguf(MINILM)), version=1)
     assert reply.status_code == 400 and "Dense" in reply.json()["error"]["message"]
 
 

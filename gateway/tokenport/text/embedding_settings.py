@@ -18,6 +18,7 @@ from tokenport_adapters.errors import LoadError
 from tokenport_adapters.protocol import Pooling, PoolingMode
 
 _FILES = ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
+_TOKENIZER_FILE = "tokenizer_config.json"
 _MODULE_FILES: dict[str, tuple[str, ...]] = {
     "Transformer": (),
     "Pooling": ("config.json",),
@@ -54,9 +55,12 @@ def load_embedding_settings(config: ModelConfig) -> EmbeddingSettings:
     settings: dict[str, Any] = {}
     general: dict[str, Any] = {}
     if not is_gguf_file(config.source):
-        folder = folder_with(config.source, _FILES, config.revision)
+        folder = folder_with(config.source, [*_FILES, _TOKENIZER_FILE], config.revision)
         modules = _modules(config, folder)
         settings, general = read_json(folder / _FILES[1]), read_json(folder / _FILES[2])
+        if modules and not settings.get("max_seq_length"):
+            # Later releases of sentence-transformers keep the length with the tokenizer.
+            settings["max_seq_length"] = read_json(folder / _TOKENIZER_FILE).get("model_max_length")
     pooler = next((read_json(at / "config.json") for kind, at in modules if kind == "Pooling"), {})
     own, dense = _pooling_mode(pooler), _dense_layers(modules)
     if (mode := config.pooling or own) is None:

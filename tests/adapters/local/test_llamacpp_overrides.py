@@ -58,7 +58,8 @@ def test_overrides_give_the_numbers_of_a_changed_config_also_after_an_update():
     with serving_with({"kv_overrides": OVERRIDES}) as gateway:
         assert gateway.post("/tokenize", prompt="a")["max_model_len"] == 200
         assert_scores(gateway, overridden(0))
-        assert results(gateway.admin("models/smol/weights", source=str(checkpoint_gguf(1))))
+        update = {"source": str(checkpoint_gguf(1)), "version": 1}
+        assert results(gateway.admin("models/smol/weights", **update))
         assert_scores(gateway, overridden(1), "1")
 
 
