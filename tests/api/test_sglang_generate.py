@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.engines.scripted import FOREVER, TOKEN, playing, scripted_gateway
-from tests.support.http import Client, events, wait_until
+from tests.support.http import ADMIN_KEY, Client, events, wait_until
 from tests.support.parts import SMOL
 from tests.support.references.forward_pass import assert_close, reference, tokenizer
 from tokenport_adapters.protocol import Step
@@ -118,7 +118,7 @@ def test_a_mistake_is_named(scripted, fields, param):
 
 
 def test_a_session_keeps_to_one_replica_and_moves_only_while_that_is_away():
-    with scripted_gateway([{"name": name} for name in "abc"]) as gateway:
+    with scripted_gateway([{"name": name} for name in "abc"], admin_key=ADMIN_KEY) as gateway:
 
         def home(session):
             fields = {"session_params": {"id": str(session)}, "sampling_params": GREEDY}
@@ -126,7 +126,7 @@ def test_a_session_keeps_to_one_replica_and_moves_only_while_that_is_away():
 
         homes = list(map(home, range(30)))
         assert set(homes) == set("abc") and list(map(home, range(30))) == homes
-        gateway.pool.replicas[0].set_draining(True)
+        assert gateway.admin("models/org/smol/replicas/a/drain").is_success
         for before, now in zip(homes, map(home, range(30)), strict=True):
             assert now != "a" and before in ("a", now)
 

@@ -5,9 +5,11 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 from transformers import InfNanRemoveLogitsProcessor
 
+from tests.support.engines.scripted import scripted_gateway
 from tests.support.gateway import serving
 from tests.support.http import COMPLETIONS
 from tests.support.parts import cached, converted
@@ -65,6 +67,14 @@ def test_an_empty_prompt_stands_for_the_bos_token_that_is_given(gateway):
 def test_it_is_put_before_no_other_prompt(gateway):
     wanted = generate(checkpoint_reference(0).model, PROMPT, bos_token_id=7042, max_new_tokens=5)
     assert_same(choices(gateway, PROMPT, model="small", bos_token_id=7042, **GREEDY), wanted)
+
+
+def test_it_starts_the_decoder_of_a_model_that_names_no_other_token_for_that():
+    with scripted_gateway() as gateway:
+        gateway.engine.info = replace(gateway.engine.info, decoder_start=1)
+        for fields in ({}, {"bos_token_id": 7}):
+            gateway.complete([5], max_tokens=1, **fields)
+        assert [job.prompt for job in gateway.engine.jobs] == [[1], [7]]
 
 
 def test_sequential_changes_no_search(gateway):

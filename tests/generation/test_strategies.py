@@ -124,6 +124,7 @@ def test_guidance_is_transformers_own_with_raw_logprobs(local, negative):
             "max_new_tokens": None,
         },
         {"encoder_no_repeat_ngram_size": 1, "num_beams": 2},
+        {"bos_token_id": 625},
         {"repetition_penalty": 1.5, "encoder_repetition_penalty": 1.8},
     ],
     ids=str,
