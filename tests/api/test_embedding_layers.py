@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,9 +14,12 @@ from tests.support.parts import MINILM, gguf
 from tests.support.references.forward_pass import TEXTS, assert_close
 from tests.support.references.sentence_models import encoded, sentence_model
 from tokenport.config.schema import ModelConfig
+from tokenport.models.consistency import check_replica
 from tokenport.text.dense_layers import load_dense_layer
 from tokenport.text.embedding_settings import load_embedding_settings
+from tokenport.text.load import load_text
 from tokenport_adapters.errors import LoadError
+from tokenport_adapters.registry import ReplicaSpec
 
 PATH = "/v1/embeddings"
 INPUTS = [*TEXTS, "Hi"]
@@ -83,6 +88,17 @@ def test_a_mistake_is_named(gateway, fields, param, words):
 def test_an_update_that_would_leave_the_layers_behind_is_refused(gateway):
     reply = gateway.admin("models/narrow/weights", source=str(gguf(MINILM)), version=1)
     assert reply.status_code == 400 and "Dense" in reply.json()["error"]["message"]
+
+
+def test_a_gguf_file_that_holds_the_layers_too_is_refused(monkeypatch):
+    from tokenport_adapters.local.llamacpp import load
+
+    spec = ReplicaSpec("a", str(gguf(MINILM)), {}, task="embed")
+    # llama.cpp reads Dense layers for EmbeddingGemma only, so another tensor stands in for them.
+    monkeypatch.setattr(load, "_DENSE_TENSORS", (b"token_embd.weight",))
+    config = ModelConfig(source=str(sentence_model("narrow")), task="embed")
+    with closing(load.load(spec).runner) as runner, pytest.raises(LoadError, match="apply again"):
+        check_replica(SimpleNamespace(name="a", engine=runner), load_text(config, config.source), 0)
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,13 @@
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import pytest
 from aiohttp import web
 
 from tests.support.engines.proxy import Proxy
-from tests.support.engines.scripted import scripted_gateway
+from tests.support.engines.scripted import END, TOKEN, playing, scripted_gateway
 from tests.support.engines.triton import triton_server
 from tests.support.gateway import attached
 from tests.support.http import ADMIN_KEY, COMPLETIONS, events, joined, wait_until
@@ -41,7 +42,7 @@ def state_after(gateway, path):
 
 
 @pytest.mark.parametrize("scheme", ["grpc", "http"])
-def test_an_unload_waits_for_open_requests_and_a_load_brings_the_model_back(server, scheme):
+def test_an_unload_spares_an_open_request_and_a_load_brings_the_model_back(server, scheme):
     fields = {"prompt": IDS[:7], "max_tokens": 60, "temperature": 0, "ignore_eos": True}
     with (
         gateway_on(server, scheme, getattr(server, scheme)) as gateway,
@@ -106,3 +107,21 @@ def test_it_takes_the_admin_key_and_an_engine_that_can_unload():
         assert gateway.admin(path.replace("scripted", "other")).status_code == 404
         assert gateway.admin(path).json()["error"]["code"] == "unsupported_parameter"
         assert gateway.complete("a", max_tokens=1)["replica"] == "scripted"
+
+
+def test_the_engine_is_told_to_unload_only_once_its_sequences_have_ended():
+    async def unload_model():
+        open_at_unload.append(engine.open)
+
+    go_on, open_at_unload = Event(), []
+    with scripted_gateway(admin_key=ADMIN_KEY) as gateway, ThreadPoolExecutor() as threads:
+        engine = gateway.pool.replicas[0].unloadable = gateway.engine
+        engine.stays_unloaded, engine.unload_model = False, unload_model
+        engine.script = playing(TOKEN, go_on.is_set, END)
+        reply = threads.submit(gateway.complete, "a")
+        wait_until(lambda: engine.open)
+        unloaded = threads.submit(gateway.admin, "models/org/smol/replicas/scripted/unload")
+        wait_until(lambda: gateway.replicas("org/smol")["scripted"]["state"] == "draining")
+        go_on.set()
+        assert (reply.result()["finish_reason"], unloaded.result().status_code) == ("length", 200)
+        assert open_at_unload == [0]
