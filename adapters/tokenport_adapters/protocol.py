@@ -85,6 +85,8 @@ class Sampling(Struct, frozen=True, omit_defaults=True, weakref=True):
     typical_p: float = 1.0
     epsilon_cutoff: float = 0.0
     eta_cutoff: float = 0.0
+    remove_invalid_values: bool = False
+    """Whether NaN and infinite logits are made finite. That comes before all the rest."""
 
 
 class Scoring(Struct, frozen=True):
@@ -140,6 +142,10 @@ class Pooling(Struct, frozen=True):
     mode: PoolingMode
     is_own: bool
     """Whether the model's own files name this mode, so that a server would use it by default."""
+    skip: int = 0
+    """How many leading tokens, those of an instruction, are left out of the pooling."""
+    before_dense: bool = False
+    """Whether Dense layers follow, of which a vector's width cannot tell if it has been through."""
 
 
 class TensorRequest(Struct, frozen=True):
@@ -354,6 +360,8 @@ class EngineInfo(Struct, frozen=True):
     """The number of attention layers and their heads, if the engine can give their weights."""
     speech_features: int = 0
     """For a speech model, how many numbers one window's spectrogram has."""
+    has_dense: bool = False
+    """Whether an embedding model's file holds Dense layers, which its states have been through."""
 
 
 class Status(Struct, frozen=True):

@@ -105,6 +105,7 @@ class Deployment:
             if group.local:
                 check_replica(group.replicas[0], text, config.context_length)
         defaults = resolve_defaults(config, text)
+        self.changes.has_dense = bool(text.embedding and text.embedding.dense)
         await self._loras.load(self.reconciler, self._replicas())
         if not self._previous:
             self._loras.apply(self.desired)
@@ -200,4 +201,4 @@ async def _start(groups: list[ReplicaGroup], codec: TextCodec | None) -> None:
 def _weight_settings(config: ModelConfig) -> object:
     """Return all the settings that make the same ids, or the same image, give other numbers."""
     inputs = config.task, config.pooling, config.processor_options
-    return config.source, config.revision, config.tokenizer, inputs
+    return config.source, config.revision, config.tokenizer, config.tokenizer_revision, inputs
