@@ -76,6 +76,11 @@ def test_50_seeded_requests_give_the_same_with_each_draft(engine):
         assert not gateway.metric("draft_tokens_total", replica="plain")
 
 
+def test_an_embedding_model_refuses_drafts():
+    result = run_cli("serve", checkpoint_gguf(0), "--task=embed", "-o", "draft=ngram", "--port", 0)
+    assert "draft and draft_model are not for" in result.stderr.splitlines()[-1]
+
+
 @pytest.mark.parametrize(
     ("draft", "cause"), [(lambda: gguf(GPT2), "another vocabulary"), (lambda: "no.gguf", "no.gguf")]
 )

@@ -1,5 +1,6 @@
 """The changes that an operator or a trainer makes to a model, for every gateway that serves it."""
 
+import asyncio
 import logging
 import secrets
 from collections.abc import Callable, Coroutine
@@ -13,8 +14,10 @@ from tokenport.control.reconciler import Reconciler
 from tokenport.control.rollout import UpdateOutcome
 from tokenport.control.shared_state import SharedState
 from tokenport.control.stored_state import StoredFiles, StoredLora, StoredState
+from tokenport.errors import ApiError
 from tokenport.routing.pool import PauseMode, Pool
 from tokenport.routing.replicas.replica import Replica
+from tokenport_adapters.errors import EngineError, LoadError
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +43,8 @@ class ModelChanges:
     def __init__(self, pool: Pool, reconciler: Reconciler, shared: SharedState) -> None:
         self._pool, self._reconciler, self._shared = pool, reconciler, shared
         self._desired, self.follower = reconciler.desired, Follower(pool, reconciler, shared)
+        self.has_dense = False
+        """Whether the gateway holds some of the weights itself, which no update would reach."""
 
     async def close(self) -> None:
         await self._reconciler.close()
@@ -49,6 +54,12 @@ class ModelChanges:
         self, sources: Sources, version: str | None
     ) -> Changed[tuple[str, dict[Replica, UpdateOutcome]]]:
         """Return the version and each replica's outcome. By default it is the next number."""
+        if self.has_dense:
+            raise ApiError(
+                f"Model '{self._pool.model}' has Dense layers, which an update would leave as they "
+                "are. Change its source in the config, and reload that.",
+                code="invalid_weights",
+            )
 
         async def update() -> tuple[str, dict[Replica, UpdateOutcome]]:
             async with self._shared.lock():
@@ -89,6 +100,42 @@ class ModelChanges:
             return replace(state, drained=tuple(sorted(others) + [replica.identity] * draining))
 
         return await self._switch(edit)
+
+    async def set_loaded(self, replica: Replica, loaded: bool) -> Changed[None]:
+        """Load a replica's model into its server, or drain the replica and unload the model."""
+        if not (engine := replica.unloadable):
+            message = f"Replica '{replica.name}' ({replica.config.engine}) cannot load or unload"
+            raise ApiError(f"{message} its model on request.", code="unsupported_parameter")
+
+        async def mark(unloaded: bool) -> Changed[None]:
+            def edit(state: StoredState) -> StoredState:
+                others = sorted(set(state.unloaded) - {replica.identity})
+                return replace(state, unloaded=tuple(others + [replica.identity] * unloaded))
+
+            return await self._switch(edit)
+
+        async def follow_mark() -> None:
+            # Of two calls at once, the one that marked last decides.
+            if engine.stays_unloaded:
+                await replica.unload(self._pool.limits.drain_timeout)
+            else:
+                await engine.load_model()
+
+        async def change() -> Changed[None]:
+            was_unloaded = engine.stays_unloaded
+            # The mark comes first, or another gateway could load the model again at once.
+            changed = await mark(not loaded)
+            try:
+                await self._reconciler.run(follow_mark())
+            except (LoadError, EngineError, TimeoutError) as error:
+                await mark(was_unloaded)
+                message = f"Replica '{replica.name}' was not {'loaded' if loaded else 'unloaded'}"
+                cause = str(error) or "it did not finish in time"
+                raise ApiError(f"{message}: {cause}.", code="update_failed", status=502) from error
+            return changed
+
+        # It goes on if the caller leaves. Marking waits for other gateways, so it holds no lock.
+        return await asyncio.shield(self._reconciler.spawn(change()))
 
     async def set_pause(self, mode: PauseMode | None) -> Changed[None]:
         """Pause the model, and return once no engine works for it. None resumes it."""

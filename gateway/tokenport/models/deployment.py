@@ -24,7 +24,7 @@ from tokenport.routing.replicas.replica import INITIAL_VERSION, Replica
 from tokenport.text.load import ModelText
 from tokenport.text.tokenizer.codec import TextCodec
 from tokenport_adapters.errors import LoadError
-from tokenport_adapters.protocol import EngineInfo
+from tokenport_adapters.protocol import EngineInfo, Task
 from tokenport_adapters.updates import Files
 
 log = logging.getLogger(__name__)
@@ -86,6 +86,11 @@ class Deployment:
         """Whether the model is loaded and some engine has told its context and vocabulary size."""
         return self.model is not None and bool(self._engine_infos())
 
+    @property
+    def task(self) -> Task:
+        """The config's task, unless the loaded model's files show that it transcribes."""
+        return "transcribe" if self.model and self.model.text.speech else self.config.task
+
     def checkpoint_of(self, replica: Replica) -> str | None:
         """Return the source of a replica's weights, unless only its server knows that."""
         if (update := self.desired.checkpoint) and update.version == replica.weight_version:
@@ -102,6 +107,7 @@ class Deployment:
             if group.local:
                 check_replica(group.replicas[0], text, config.context_length)
         defaults = resolve_defaults(config, text)
+        self.changes.has_dense = bool(text.embedding and text.embedding.dense)
         await self._loras.load(self.reconciler, self._replicas())
         if not self._previous:
             self._loras.apply(self.desired)
@@ -197,4 +203,4 @@ async def _start(groups: list[ReplicaGroup], codec: TextCodec | None) -> None:
 def _weight_settings(config: ModelConfig) -> object:
     """Return all the settings that make the same ids, or the same image, give other numbers."""
     inputs = config.task, config.pooling, config.processor_options
-    return config.source, config.revision, config.tokenizer, inputs
+    return config.source, config.revision, config.tokenizer, config.tokenizer_revision, inputs

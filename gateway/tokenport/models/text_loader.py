@@ -31,6 +31,10 @@ class TextLoader:
             # The engines that stay hold the earlier tokenizer, which is of the same files.
             text.tokenizer.close()
             text = replace(text, tokenizer=reused.tokenizer)
+            if text.embedding and reused.embedding:
+                # They hold the earlier weights too, of which the Dense layers are a part.
+                kept = replace(reused.embedding, normalize=text.embedding.normalize)
+                text = replace(text, embedding=kept)
         self._text = text or self._text
         return text
 
@@ -38,7 +42,8 @@ class TextLoader:
         """Load the text handling from the GGUF file that a local engine has opened."""
         named = self._source
         files = [info.vocabulary_file for info in infos if info.vocabulary_file]
-        if files and not self._config.tokenizer and not self._text:
+        is_chosen = self._config.tokenizer or self._config.tokenizer_revision
+        if files and not is_chosen and not self._text:
             self._source = files[0]
             if text := await self.load(None):
                 return text

@@ -161,6 +161,8 @@ def test_a_row_that_cannot_be_sampled_fails_alone():
     masks = [None, np.ones(SIZE, bool), np.arange(SIZE) != 77, None]
     results = sample_batch(rows, [SampleRequest(job, [], each) for each in masks])
     assert "NaN" in str(results[0]) and "no token" in str(results[1])
+    forgiving = replace(job, sampling=Sampling(temperature=0, remove_invalid_values=True))
+    assert sample_batch(rows[:1], [SampleRequest(forgiving, [])])[0][0] == rows[1].argmax()
     assert [each[0] for each in results[2:]] == [77, sample(random_logits(0), job, [])[0]]
 
 

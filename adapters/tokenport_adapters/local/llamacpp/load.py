@@ -7,14 +7,15 @@ import llama_cpp
 from msgspec.structs import replace
 from tqdm import tqdm
 
+from tokenport_adapters._common.hub import gguf_parts
 from tokenport_adapters.errors import LoadError
 from tokenport_adapters.local.llamacpp import devices, native, tf32
 from tokenport_adapters.local.llamacpp.adapter import LlamaCppOptions
 from tokenport_adapters.local.llamacpp.encoder import LlamaCppEncoder
 from tokenport_adapters.local.llamacpp.gelu import ExactGelu
-from tokenport_adapters.local.llamacpp.ggml import Gpu
+from tokenport_adapters.local.llamacpp.ggml import Gpu, has_any_tensor
 from tokenport_adapters.local.llamacpp.gguf_files import find_gguf, locate
-from tokenport_adapters.local.llamacpp.params import context_params, model_params
+from tokenport_adapters.local.llamacpp.params import context_params, model_params, numa_strategy
 from tokenport_adapters.local.llamacpp.recurrent import LlamaCppRecurrentRunner
 from tokenport_adapters.local.llamacpp.runner import LlamaCppRunner
 from tokenport_adapters.local.runner import Capacity, LoadedModel, TokenChunk
@@ -27,14 +28,19 @@ __all__ = ["describe", "load", "locate"]
 # An input to embed takes one pass, whose memory grows with the square of its length.
 _LONGEST_DEFAULT_CONTEXT = {"generate": 32_768, "embed": 2048}
 _MOST_SEQUENCE_IDS = 256
+_DENSE_TENSORS = (b"dense_2.weight", b"dense_3.weight")
 
 
 def load(spec: ReplicaSpec) -> LoadedModel[LlamaCppRunner]:
     options = LlamaCppOptions.model_validate(spec.options)
-    path = find_gguf(spec.source, options.filename, options.revision or spec.revision)
+    path = find_gguf(
+        spec.source, options.filename, options.revision or spec.revision, options.local_dir
+    )
+    native.use_numa(numa_strategy(options))
     model = _load_weights(path, options)
     runner = _runner(model, path, options, spec)
     runner.owns_model = True
+    runner.scale_loras(options.lora_scale)
     if isinstance(runner, LlamaCppRecurrentRunner):
         runner.allow_snapshots(options.snapshot_limit())
     return LoadedModel(runner, options.use_mmap, runner.check_device)
@@ -46,6 +52,9 @@ def _runner(model: Any, path: Path, options: LlamaCppOptions, spec: ReplicaSpec)
     gpus = devices.gpus_in_use(options.n_gpu_layers)
     info = describe(model, path, _context_length(model, options, spec))
     info = replace(info, device=devices.describe_devices(model, gpus, options.n_gpu_layers))
+    if spec.task == "embed":
+        has_dense = any(has_any_tensor(part, _DENSE_TENSORS) for part in gguf_parts(path))
+        info = replace(info, has_dense=has_dense)
     capacity = _capacity(model, info, options, spec, gpus)
     generator = LlamaCppRecurrentRunner if native.is_recurrent(model) else LlamaCppRunner
     kind = LlamaCppEncoder if spec.task == "embed" else generator
@@ -122,7 +131,7 @@ def _load_weights(path: Path, options: LlamaCppOptions) -> Any:
             return True
 
         params.progress_callback = llama_cpp.llama_progress_callback(show)
-        return native.open_model(path, params)
+        return native.open_model(path, params, options.kv_overrides)
 
 
 def _check_causal(model: Any, path: Path) -> None:

@@ -40,6 +40,8 @@ Sampled = tuple[int, Logprob | None] | Exception
 def sample_batch(logits: Array, requests: Sequence[SampleRequest]) -> list[Sampled]:
     """Sample from each row of a float32 tensor."""
     torch, jobs = array_module(logits), [each.job for each in requests]
+    if any(forgives := [job.sampling.remove_invalid_values for job in jobs]):
+        logits = logits.nan_to_num().where(_column(logits, forgives, "bool"), logits)
     scores = _adjusted(logits, requests)
     best, tokens = scores.amax(1), scores.argmax(1)
     if any(job.sampling.temperature for job in jobs):

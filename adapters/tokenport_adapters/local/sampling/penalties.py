@@ -18,6 +18,7 @@ from tokenport_adapters._common.token_rules import (
 )
 from tokenport_adapters.local.sampling.arrays import Array, array_module, on_device_of
 from tokenport_adapters.local.sampling.id_arrays import id_arrays
+from tokenport_adapters.local.sampling.timestamps import apply_timestamp_rules
 from tokenport_adapters.protocol import Job
 
 # This is far past the point at which an end token is certain, and far from overflow.
@@ -50,6 +51,8 @@ def adjust(scores: Array, job: Job, output: list[int]) -> None:
     The sampler passes logits. Beam search passes logprobs, as transformers does.
     """
     adjust_rows(scores[None], [(job, output)])
+    if job.speech and job.speech.timestamps:
+        apply_timestamp_rules(scores, job.speech.timestamps, min(job.eos_ids), output)
 
 
 def adjust_rows(scores: Array, sequences: Sequence[tuple[Job, list[int]]]) -> None:

@@ -21,7 +21,7 @@ from tokenport_adapters.local.sampling.logits_processors import (
     LogitsProcessorChain,
     ProcessorFactories,
 )
-from tokenport_adapters.local.sampling.logprobs import alternatives, check_logits, score
+from tokenport_adapters.local.sampling.logprobs import alternatives, score, usable_logits
 from tokenport_adapters.local.sampling.penalties import adjust
 from tokenport_adapters.local.sampling.sampler import sample_token, sampling_mask
 from tokenport_adapters.local.worker.held_tensors import HeldTensors
@@ -136,7 +136,7 @@ class Sequence:
 
         If this raises, the sequence is as it was, and can be computed again.
         """
-        check_logits(logits)
+        logits = usable_logits(logits, self.job)
         scores = self._score(logits, end)
         step = self._step(logits, end, tuple(scores))
         self.logprob_cache.add(scores)
@@ -153,6 +153,7 @@ class Sequence:
         job, scored = self.job, self.logprob_cache.end
         scores_prompt = self._next_count or (job.scoring and scored < len(job.prompt))
         reads_rows = job.sampling.logits_processors or job.with_masks or self.tensors
+        reads_rows = reads_rows or (job.speech and job.speech.timestamps)
         is_next = self._generates and end == self._length
         # A grammar's matcher cannot take back a rejected draft.
         if scores_prompt or reads_rows or not is_next or (draft and job.grammar):
