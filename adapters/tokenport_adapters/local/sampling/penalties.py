@@ -51,7 +51,7 @@ def adjust(scores: Array, job: Job, output: list[int]) -> None:
     The sampler passes logits. Beam search passes logprobs, as transformers does.
     """
     adjust_rows(scores[None], [(job, output)])
-    if job.speech and job.speech.timestamps:
+    if job.speech and job.speech.timestamps and len(output) not in forced_positions(job):
         apply_timestamp_rules(scores, job.speech.timestamps, min(job.eos_ids), output)
 
 
