@@ -193,6 +193,8 @@ class GatewayState:
     def _warn_of_config(self) -> None:
         for conflict in default_conflicts(self.config):
             log.warning("a request fails unless it overrides %s", conflict)
+        if self.admin_key and self.admin_key != self.config.admin_key:
+            log.warning("the config has an admin_key, so the one given to the command is not used")
         if self._exposed and not self.config.api_keys:
             log.warning("listening beyond loopback with no api_keys: whoever reaches it can use it")
         if self.config.shutdown.model_fields_set and not self.shuts_down_gracefully:

@@ -107,6 +107,7 @@ def test_the_text_is_found_in_any_letter_case_and_stays_text(
         ("a.txt", "one\ntwo".encode("utf-16")[:-1], "not valid UTF-16"),
         ("a.csv", 'prompt\none\n"two\nthree\n', "a.csv:3: the quotes"),
         ("a.csv", "id;question\n1;a\n", "Line 1 has: 'id', 'question'. Name one with --column"),
+        ("a.csv", "question\nHello, there\n", "Line 1 has: 'question'. Line 2"),
         ("a.csv", "id,question,kind\n1,a,text\n2,b,code\n", "could be line 1 or line 2"),
         ("a.csv", "Prompt\nid,prompt\n1,a\n", "could be line 1 or line 2"),
         ("a.csv", "prompt,text\na,b\n", "'prompt', 'text'. Choose one with --column"),

@@ -41,7 +41,7 @@ def test_check_accepts_a_good_config_and_points_at_a_bad_line(tmp_path):
 )
 def test_check_finds_defaults_that_conflict(tmp_path, defaults):
     (file := tmp_path / "c.yaml").write_text(f"models:\n  m: {{source: a/b, defaults: {defaults}}}")
-    assert "models.m.defaults" in failure("check", file)
+    assert "c.yaml:2: models.m.defaults" in failure("check", file)
 
 
 def test_an_admin_key_from_the_environment_shows_the_checkpoint_that_others_do_not_see():

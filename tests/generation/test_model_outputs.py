@@ -144,6 +144,8 @@ def test_they_end_with_a_stop_string_and_go_on_across_a_pause(gateway):
         (COMPLETIONS, {"output_hidden_states": [3]}, "output_hidden_states", "the last is 2"),
         (COMPLETIONS, {"output_attentions": [-3]}, "output_attentions", "the last is 1"),
         (COMPLETIONS, {"model": "m@gguf", "output_attentions": True}, "output_attentions", "lacks"),
+        (COMPLETIONS, {"max_tokens": 0, "output_logits": True}, "output_logits", "/v1/logprobs"),
+        (COMPLETIONS, {"output_attentions": []}, "output_attentions", "output_attentions"),
         (COMPLETIONS, {"num_beams": 2, **ROWS}, "num_beams", "output_scores"),
     ],
 )

@@ -14,11 +14,9 @@ from tokenport.generation.default_conflicts import default_conflicts
 def check(file: Annotated[Path, typer.Argument(help="A config file, in YAML.")]) -> None:
     """Validate a config file. Nothing is downloaded or loaded."""
     try:
-        config = load_config(file)
+        config = load_config(file, default_conflicts)
     except ConfigFileError as error:
         fail(error)
-    for conflict in default_conflicts(config):
-        fail(f"{file}: {conflict}")
     typer.echo(f"{file} is valid.")
     for name, model in config.models.items():
         replicas = ", ".join(f"{replica.name} ({replica.engine})" for replica in model.replicas)

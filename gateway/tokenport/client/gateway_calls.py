@@ -147,7 +147,8 @@ class GatewayCalls:
         is_batch = not _is_ids(given)
         if is_batch and not (given and isinstance(given, list) and all(map(_is_ids, given))):
             raise ValueError(
-                "tokens should be a sequence of token ids or a list of such, not empty."
+                "tokens should be one or more token ids, or a list of such. To score a text, "
+                "tokenise it first, or send it to /v1/logprobs."
             )
         count = _jsonable(top_logprobs)
         fields = {"prompt": given, "temperature": temperature, "top_logprobs": count}

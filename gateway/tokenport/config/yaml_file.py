@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,9 @@ class ConfigFileError(Exception):
     """A config file is unreadable or invalid. The message names the file and any line."""
 
 
-def load_config(file: Path) -> Config:
+def load_config(
+    file: Path, further_mistakes: Callable[[Config], Iterable[ConfigError]] = lambda _: ()
+) -> Config:
     """Read and validate a config file, and resolve its relative paths."""
     try:
         root, data = _parse(content := file.read_bytes())
@@ -43,6 +46,8 @@ def load_config(file: Path) -> Config:
         raise ConfigFileError(f"{file}: not readable as YAML: {error}") from None
     try:
         config = parse_config(data)
+        for mistake in further_mistakes(config):
+            raise mistake
     except ConfigError as error:
         raise ConfigFileError(f"{file}:{_line_of(root, error.path)}: {error}") from None
     _resolve_paths(config, file.parent)

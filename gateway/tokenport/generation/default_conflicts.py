@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from tokenport.config.checks import ConfigError
 from tokenport.config.schema import Config, Limits, ModelConfig
 from tokenport.errors import ApiError
 from tokenport.generation.beam.strategy import resolve_strategy
@@ -9,12 +10,12 @@ from tokenport.generation.limits import check_alternatives
 from tokenport.params.sampling_fields import GenerationFields
 
 
-def default_conflicts(config: Config) -> Iterator[str]:
+def default_conflicts(config: Config) -> Iterator[ConfigError]:
     for name, model in config.models.items():
         try:
             _check(model, config.limits)
         except ApiError as error:
-            yield f"models.{name}.defaults: {error.message}"
+            yield ConfigError(("models", name, "defaults"), error.message)
 
 
 def _check(model: ModelConfig, limits: Limits) -> None:

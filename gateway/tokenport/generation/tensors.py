@@ -57,10 +57,13 @@ def _layers(asked: bool | list[int], count: int, param: str) -> tuple[int, ...]:
 
 
 def check_tensor_size(model: Model, jobs: list[Job]) -> None:
-    """Refuse jobs whose tensors could have more than `max_tensor_bytes`."""
+    """Refuse jobs whose tensors would be empty, or could have more than `max_tensor_bytes`."""
     sizes: dict[str, int] = defaultdict(int)
     for job in jobs:
         for name, (_, shape) in _layouts(model, job, job.max_tokens).items():
+            if not shape[-2]:
+                message = f"output_{name} is for sampled tokens, and max_tokens is 0. For the "
+                raise ApiError(f"{message}prompt's own, use /v1/logprobs.", f"output_{name}")
             sizes[f"output_{name}"] += math.prod(shape) * _FLOAT.itemsize
     if (total := sum(sizes.values())) > (limit := model.limits.max_tensor_bytes):
         what, param = f"The tensors could have {total} bytes", max(sizes, key=sizes.__getitem__)

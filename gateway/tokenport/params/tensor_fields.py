@@ -6,7 +6,7 @@ from pydantic import Field
 
 from tokenport.params.validation import Fields
 
-Layers = bool | Annotated[list[int], Field(max_length=1024, fail_fast=True)]
+Layers = bool | Annotated[list[int], Field(min_length=1, max_length=1024, fail_fast=True)]
 
 
 class TensorFields(Fields):

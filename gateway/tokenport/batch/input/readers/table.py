@@ -197,4 +197,8 @@ def _no_header(path: Path, column: str | None, records: list[_TableRecord]) -> B
         records, key=lambda each: (each.width > 1, -each.line, each.width), default=None
     )
     seen = f" Line {likeliest.line} has: {listed(likeliest.cells)}." if likeliest else ""
+    # A lone column's header is narrower than a row with a comma, just as a title is.
+    first = min(records, key=lambda each: each.line, default=None)
+    if first and likeliest and first.line < likeliest.line:
+        seen = f" Line {first.line} has: {listed(first.cells)}.{seen}"
     return BatchError(f"{path} has no column {sought}.{seen} Name one with --column.")
