@@ -78,7 +78,7 @@ def test_50_seeded_requests_give_the_same_with_each_draft(engine):
 
 def test_an_embedding_model_refuses_drafts():
     result = run_cli("serve", checkpoint_gguf(0), "--task=embed", "-o", "draft=ngram", "--port", 0)
-    assert "draft and draft_model are not for" in result.stderr.splitlines()[-1]
+    assert "need task: generate" in result.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,8 @@ def load_speculator(loader: Loader, spec: ReplicaSpec, served: Runner) -> Specul
     options = LocalOptions.model_validate(own)
     if not (options.draft or options.draft_model):
         return None
-    if spec.task == "embed" or served.info.speech_features:
-        raise LoadError("draft and draft_model are not for a model that embeds or transcribes")
+    if served.info.speech_features:
+        raise LoadError("draft and draft_model need task: generate")
     _check_can_go_back(served, "this model")
     if not options.draft_model:
         return Speculator(NgramDrafter(), options.draft_tokens)

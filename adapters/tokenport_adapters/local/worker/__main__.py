@@ -160,10 +160,10 @@ class Worker:
         model: LoadedModel[Any] = loader.load(spec)
         watch.check()
         self._model, self._watch, runner = model, watch if model.reads_files else None, model.runner
-        speculator = load_speculator(loader, spec, runner)
         if spec.task == "embed":
             self._scheduler = EmbeddingScheduler(runner, self._send_report)
         else:
+            speculator = load_speculator(loader, spec, runner)
             self._scheduler = Scheduler(runner, self._send_report, self._resources, speculator)
         info = replace(runner.info, weight_version=load.version, cache_slots=runner.capacity.slots)
         reload, sizes = replace(load, spec=spec, fingerprint=found), runner.capacity
