@@ -23,6 +23,7 @@ from tokenport.generation.abort import AbortRegistry, AbortScope
 from tokenport.generation.default_conflicts import default_conflicts
 from tokenport.generation.shared_aborts import SharedAborts
 from tokenport.metrics import Metrics
+from tokenport.models.model_gauges import update_model_gauges
 from tokenport.models.model_registry import ModelRegistry
 from tokenport.sessions.redis_sessions import RedisSessions
 from tokenport.sessions.session_store import MemorySessions, SessionStore
@@ -139,21 +140,9 @@ class GatewayState:
             raise ApiError(message, code="unsupported_parameter")
 
     def update_gauges(self) -> None:
-        gauges, deployments = self.metrics, self.models.deployments
-        gauges.shared_limits_down.set(self.limiter.shared_is_down)
-        gauges.event_loop_lag.set(self.load_shedder.lag)
-        gauges.replica_up.clear()
-        gauges.model_up.clear()
-        for name in {*deployments, *gauges.waiting_by_model}:
-            gauges.waiting.labels(name).set(gauges.waiting_by_model[name])
-        for name, deployment in deployments.items():
-            up = {
-                replica.name: bool(deployment.model) and replica.status.state == "ready"
-                for replica in deployment.pool.replicas
-            }
-            gauges.model_up.labels(name).set(any(up.values()))
-            for replica_name, is_up in up.items():
-                gauges.replica_up.labels(name, replica_name).set(is_up)
+        self.metrics.shared_limits_down.set(self.limiter.shared_is_down)
+        self.metrics.event_loop_lag.set(self.load_shedder.lag)
+        update_model_gauges(self.metrics, self.models.deployments)
 
     def _own_metrics(self) -> Iterable[Metric]:
         self.update_gauges()

@@ -5,11 +5,15 @@ when it is the one that is then sampled, and no draft can change an output.
 """
 
 import logging
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
+from msgspec.structs import replace
+
 from tokenport_adapters.local.worker.sequence import Sequence
+from tokenport_adapters.protocol import Step
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +74,18 @@ class Speculator:
             return {}
         return {each.sequence: draft for each, draft in zip(requests, drafts, strict=True) if draft}
 
-    def record(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+    def verify(self, sequence: Sequence, draft: list[int], steps: Iterable[Step]) -> Iterator[Step]:
+        """Yield the sequence's next steps, for as long as those before were as drafted."""
+        accepted = 0
+        for guess, step in zip([*draft, None], steps, strict=True):
+            accepted += step.ids[0] == guess
+            if step.finish or step.ids[0] != guess:
+                break
+            yield step
+        self._record(sequence, len(draft), accepted)
+        yield replace(step, drafted=len(draft), accepted=accepted)
+
+    def _record(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         record = self._records[sequence]
         record.hit_rate += _WEIGHT_OF_LATEST * (bool(accepted) - record.hit_rate)
         if accepted == drafted:

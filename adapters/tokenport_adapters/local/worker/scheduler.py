@@ -8,8 +8,6 @@ from dataclasses import replace
 from itertools import chain
 from typing import cast
 
-from msgspec import structs
-
 from tokenport_adapters.local.drafts.speculator import Speculator
 from tokenport_adapters.local.runner import LayerRunner, MoeRunner, Runner, TokenChunk
 from tokenport_adapters.local.sampling.arrays import Array
@@ -316,32 +314,19 @@ class Scheduler:
             sequence.tensors.add_layers(cast(LayerRunner, self._runner).parts[chunk.slot])
         if not chunk.num_logits:
             return
-        if draft := self._drafts.get(sequence):
+        if self._speculator and (draft := self._drafts.get(sequence)):
             alone = (sequence.advance(row[None], len(sequence.tokens)) for row in logits)
-            self._verify(sequence, draft, map(sequence.accept, sampled) if sampled else alone)
-            return
-        end = chunk.start + len(chunk.tokens)
-        step = sequence.accept(sampled[0]) if sampled else sequence.advance(logits, end)
-        if isinstance(sequence, ChildSequence):
-            self._drop(sequence)
-            return
-        self._report.append((sequence.key, step))
-        if step.finish:
-            self.cancel(sequence.key)
-
-    def _verify(self, sequence: Sequence, draft: list[int], steps: Iterator[Step]) -> None:
-        """Take the sequence's next steps, for as long as those before were as drafted."""
-        assert self._speculator
-        accepted = 0
-        for guess, step in zip([*draft, None], steps, strict=True):
-            accepted += step.ids[0] == guess
-            if step.finish or step.ids[0] != guess:
-                break
+            steps = map(sequence.accept, sampled) if sampled else alone
+            for step in self._speculator.verify(sequence, draft, steps):
+                self._report.append((sequence.key, step))
+            self._kv_cache.cut_back(self._running[sequence], len(sequence.tokens) - 1)
+        else:
+            end = chunk.start + len(chunk.tokens)
+            step = sequence.accept(sampled[0]) if sampled else sequence.advance(logits, end)
+            if isinstance(sequence, ChildSequence):
+                self._drop(sequence)
+                return
             self._report.append((sequence.key, step))
-        self._speculator.record(sequence, len(draft), accepted)
-        step = structs.replace(step, drafted=len(draft), accepted=accepted)
-        self._report.append((sequence.key, step))
-        self._kv_cache.cut_back(self._running[sequence], len(sequence.tokens) - 1)
         if step.finish:
             self.cancel(sequence.key)
 
