@@ -31,7 +31,7 @@ class LocalOptions(BaseModel):
     draft: Literal["ngram"] | None = None
     draft_model: str | None = Field(None, min_length=1)
     draft_options: dict[str, Any] = Field(default={})
-    draft_tokens: int = Field(12, ge=1, le=16)
+    draft_tokens: int = Field(15, ge=1, le=16)
 
     @model_validator(mode="after")
     def _has_one_kind_of_draft(self) -> Self:

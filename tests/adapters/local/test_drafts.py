@@ -72,7 +72,7 @@ def test_good_drafts_grow_and_poor_ones_become_rare():
     Driver(runner, Speculator(ModelDrafter(ToyDraft(1), SIZE), 12)).run([job])
     assert len(runner.batches) < 30
     (outcome,) = drafting(0).run([job])
-    assert outcome.accepted == 0 < outcome.drafted < 15
+    assert outcome.accepted == 0 < outcome.drafted < 30
 
 
 def test_a_full_batch_gets_no_drafts():
@@ -93,7 +93,7 @@ def test_a_draft_model_that_fails_fails_no_sequence(caplog):
     [
         ((), [1, 2, 3, 4, 5, 9, 1, 2, 3], [4, 5, 9]),
         ((), [1, 2, 3, 4, 1, 2, 3, 5, 6, 7, 1, 2, 3], [5, 6, 7]),
-        ((), [*range(9), 3, 4, 5, 99, *range(6)], [6, 7, 8, 3, 4, 5]),
+        ((), [*range(9), 3, 4, 5, 99, *range(6)], [6, 7, 8, 3, 4, 5, 99]),
         ((1, 2, 3, 4, 5, 6), [0, 1, 2, 3], [4, 5, 6]),
         ((), [1, 2, 3], []),
         # These have the bytes of the last three ids, but not at the start of an id.

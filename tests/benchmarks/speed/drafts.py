@@ -46,7 +46,6 @@ def compare(report, model, source, options, tasks):
     entry = {"source": str(hub_model(model)), "context_length": 512, "replicas": replicas}
     with serving(config={"models": {"m": entry}}) as gateway:
         for each in replicas:
-            gateway.wait_for_state(each["name"], "ready")
             speed(gateway, each["name"], WRITE[:1], 4, {})
         for name, (questions, max_tokens, rounds, target) in tasks.items():
             outputs = {}
@@ -65,9 +64,9 @@ def run(report):
     for engine, source in sources.items():
         report.heading(f"Speculative decoding of one sequence on {engine}")
         lookups = {
-            f"lookup on {engine}, copying": (COPY, 96, 5, 1.8),
+            f"lookup on {engine}, copying": (COPY, 96, 3, 1.8),
             f"lookup on {engine}, writing": (WRITE, 64, 3, 0.95),
         }
         compare(report, SMOL, source(SMOL), {"draft": "ngram"}, lookups)
-        drafted = {f"135M drafting for 1.7B on {engine}": (WRITE, 48, 1, 1.3)}
+        drafted = {f"135M drafting for 1.7B on {engine}": (WRITE, 96, 1, 1.3)}
         compare(report, LARGER, source(LARGER), {"draft_model": str(source(SMOL))}, drafted)

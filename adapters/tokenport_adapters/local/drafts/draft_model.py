@@ -4,15 +4,15 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from tokenport_adapters.local.drafts.speculator import DraftRequest
+from tokenport_adapters.local.drafts.speculator import TILE_TOKENS, DraftRequest
 from tokenport_adapters.local.runner import Runner, TokenChunk
 from tokenport_adapters.local.sampling.arrays import Array, array_module, log_softmax
 from tokenport_adapters.local.sampling.penalties import adjust
 from tokenport_adapters.local.sampling.sampler import sample_token
 from tokenport_adapters.local.worker.prompt_logprob_cache import common_prefix
 
-# After a token that the draft model is less sure of, the rest would seldom be accepted.
-_LEAST_LOGPROB = -1.2
+# A draft goes on while the draft model is this sure of it all. A further tile must be well worth it.
+_LEAST_LOGPROB, _LEAST_FOR_NEW_TILE = -2.0, -0.3
 
 
 @dataclass(slots=True)
@@ -27,9 +27,11 @@ class ModelDrafter:
     def __init__(self, runner: Runner, vocab_size: int) -> None:
         self._runner, self._vocab_size = runner, vocab_size
         self._slots: dict[int, _DraftSlot] = {}
+        self._logprobs: dict[int, float] = {}
 
     def draft(self, requests: list[DraftRequest]) -> list[list[int]]:
         drafts: dict[int, list[int]] = {each.slot: [] for each in requests}
+        self._logprobs = dict.fromkeys(drafts, 0.0)
         active = list(filter(self._can_read, requests))
         self._make_room(active)
         while active:
@@ -98,7 +100,11 @@ class ModelDrafter:
         draft.append(token := sample_token(logits, scores, job, len(output))[0])
         if len(draft) == request.length or token in job.end_ids or token >= shared:
             return False
-        return float(log_softmax(logits)[token]) > _LEAST_LOGPROB
+        self._logprobs[request.slot] += float(log_softmax(logits)[token])
+        fills_tile = (len(draft) + 1) % TILE_TOKENS == 0
+        return self._logprobs[request.slot] > (
+            _LEAST_FOR_NEW_TILE if fills_tile else _LEAST_LOGPROB
+        )
 
     def _drop(self, index: int) -> None:
         if self._slots.pop(index, None):

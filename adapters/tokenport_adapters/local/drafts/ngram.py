@@ -7,7 +7,7 @@ from tokenport_adapters.local.drafts.speculator import DraftRequest
 from tokenport_adapters.local.worker.sequence import Sequence
 
 # The longer the match, the more of what followed it is worth checking.
-_MOST_AFTER_MATCH = {12: 16, 6: 6, 3: 3}
+_MOST_AFTER_MATCH = {10: 15, 6: 7, 3: 3}
 _ID_BYTES = array("I").itemsize
 
 

@@ -19,7 +19,9 @@ log = logging.getLogger(__name__)
 
 # In a wider pass, a token that may be rejected costs as much as one that is needed.
 _CHEAP_PASS_TOKENS = 32
-_FIRST_LENGTH = 3
+TILE_TOKENS = 4
+"""A CPU's matrix kernels take this many tokens at once, so a pass of five costs as one of eight."""
+_FIRST_LENGTH = TILE_TOKENS - 1
 _POOR_HIT_RATE, _WEIGHT_OF_LATEST = 0.4, 0.2
 _FIRST_PAUSE, _LONGEST_PAUSE = 8, 128
 
@@ -89,9 +91,9 @@ class Speculator:
         record = self._records[sequence]
         record.hit_rate += _WEIGHT_OF_LATEST * (bool(accepted) - record.hit_rate)
         if accepted == drafted:
-            record.length = max(record.length, drafted + 2)
-        else:
-            record.length = max(1, (record.length + accepted + 1) // 2)
+            record.length = max(record.length, 2 * drafted + 1)
+        elif accepted < record.length // 2:
+            record.length = max(_FIRST_LENGTH, record.length // 2)
         if accepted:
             record.pause = _FIRST_PAUSE
         elif record.hit_rate < _POOR_HIT_RATE:

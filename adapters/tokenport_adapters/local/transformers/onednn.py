@@ -1,8 +1,10 @@
-"""Runs float32 linear layers through oneDNN on an AMD processor.
+"""Runs float32 linear layers through oneDNN where torch's own choice, MKL, is slower.
 
-torch's own choice, MKL, takes about 1.4 times as long there, and these layers are most of a forward
-pass. torch's oneDNN operator is private, so it is tried at load, and a model keeps its plain
-`Linear` layers if the operator is missing or gives other numbers.
+MKL takes about 1.4 times as long on an AMD processor. On an Intel one it is the faster for up to
+three tokens, and takes up to three times as long for a small batch or a draft.
+
+torch's oneDNN operator is private, so it is tried at load, and a model keeps its plain `Linear`
+layers if the operator is missing or gives other numbers.
 """
 
 import logging
@@ -14,20 +16,24 @@ import torch
 
 log = logging.getLogger(__name__)
 
+_FASTER_FOR = {"AuthenticAMD": range(2**62), "GenuineIntel": range(4, 65)}
+
 
 def prefer_onednn(module: Any) -> None:
     """Switch the model's float32 CPU linear layers to oneDNN, where that is faster and works."""
-    if not (torch.backends.mkldnn.is_available() and _is_amd()):
+    if not (torch.backends.mkldnn.is_available() and (counts := _token_counts())):
         return
     layers = list(filter(_is_plain_linear, module.modules()))
     if layers and _operator_works():
         for layer in layers:
-            layer.forward = partial(_forward, layer)
+            layer.forward = partial(_forward, layer, counts)
 
 
-def _is_amd() -> bool:
+def _token_counts() -> range | None:
+    """Return the numbers of tokens in a pass for which oneDNN is faster on this processor."""
     info = Path("/proc/cpuinfo")
-    return info.exists() and "AuthenticAMD" in info.read_text()
+    text = info.read_text() if info.exists() else ""
+    return next((counts for vendor, counts in _FASTER_FOR.items() if vendor in text), None)
 
 
 def _is_plain_linear(layer: Any) -> bool:
@@ -54,8 +60,9 @@ def _operator_works() -> bool:
     return True
 
 
-def _forward(layer: Any, inputs: Any) -> Any:
-    return _linear(inputs, layer.weight, layer.bias)
+def _forward(layer: Any, counts: range, inputs: Any) -> Any:
+    is_faster = inputs.numel() // layer.in_features in counts
+    return (_linear if is_faster else torch.nn.functional.linear)(inputs, layer.weight, layer.bias)
 
 
 def _linear(inputs: Any, weight: Any, bias: Any) -> Any:
