@@ -9,6 +9,7 @@ __all__ = ["CAPABILITIES", "needs"]
 _NEUTRAL = Sampling()
 # Every engine takes a temperature, so it is no capability.
 _SAMPLING = tuple(name for name in Sampling.__struct_fields__ if name != "temperature")
+_MEDIA = {"image": "image_url", "audio": "input_audio", "video": "video_url"}
 
 RESUMING = frozenset({"resume", "resume+penalty", "resume+grammar"})
 """The capabilities to continue after `Job.output`, also under rules that tell it from the prompt.
@@ -21,7 +22,7 @@ _FOR_TRAINERS = (
 
 NEVER_APPROXIMATE = RESUMING | {
     *_FOR_TRAINERS,
-    "image_url",
+    *("image_url", "input_audio", "video_url"),
     "embeddings",
     "lora",
     "encoder_decoder",
@@ -35,7 +36,7 @@ CAPABILITIES = frozenset(
         *RESUMING,
         *_FOR_TRAINERS,
         "structured_outputs",
-        "image_url",
+        *("image_url", "input_audio", "video_url"),
         "embeddings",
         "pooling",
         "lora",
@@ -61,7 +62,6 @@ def needs(job: Job) -> set[str]:
     """Return the capabilities that the job needs to be answered right. Neutral values need none."""
     scoring, sampling = job.scoring, job.sampling
     wanted = {
-        "image_url": job.media,
         "embeddings": job.pooling,
         "pooling": job.pooling and not job.pooling.is_own,
         "lora": job.lora,
@@ -87,6 +87,7 @@ def needs(job: Job) -> set[str]:
         "resume+grammar": job.output and job.grammar,
         "resume+penalty": job.output and (sampling.frequency_penalty or sampling.presence_penalty),
     }
+    wanted |= {_MEDIA[each.kind]: True for each in job.media}
     return changed_fields(sampling) | {name for name, needed in wanted.items() if needed}
 
 

@@ -17,6 +17,7 @@ __all__ = [
     "Logprob",
     "LogprobsMode",
     "Media",
+    "MediaKind",
     "Pooling",
     "PoolingMode",
     "RoutedExperts",
@@ -26,10 +27,12 @@ __all__ = [
     "Status",
     "Step",
     "Task",
+    "VideoFrames",
     "trace_headers",
 ]
 
 LogprobsMode = Literal["raw", "temperature", "processed"]
+MediaKind = Literal["image", "audio", "video"]
 FinishReason = Literal["stop", "length"]
 PoolingMode = Literal["mean", "cls", "last", "max"]
 Task = Literal["generate", "embed"]
@@ -115,17 +118,34 @@ class Grammar(Struct, frozen=True):
     """The JSON schemas inside the grammar, as text; None if they are not known."""
 
 
+class VideoFrames(Struct, frozen=True):
+    """A video's length and frame size, and the frames that were taken of it."""
+
+    total: int
+    fps: float
+    seconds: float
+    width: int
+    height: int
+    indices: tuple[int, ...] = ()
+
+
 class Media(Struct, frozen=True):
     """A multimodal input, for which `prompt[start:end]` stands."""
 
-    kind: Literal["image", "audio"]
+    kind: MediaKind
     content_type: str
     data: bytes
+    """An image's file, a sound's mono samples as little-endian float32, or a video's RGB frames."""
     digest: str
     placeholder: int
     """The single token that the chat template wrote for this input."""
     start: int
     end: int
+    video: VideoFrames | None = None
+    options: str = ""
+    """Any settings of the model's processor that differ for this input, as JSON."""
+    adds_text: bool = False
+    """Whether the processor also wrote text for it, before `start` or after `end`."""
 
 
 class Pooling(Struct, frozen=True):
@@ -274,6 +294,8 @@ class EngineInfo(Struct, frozen=True):
     """Where the model runs, such as "cpu" or "cuda:0 (NVIDIA L4)", if the engine knows."""
     routes_experts: bool = False
     """Whether it can tell which experts each token was routed to."""
+    takes_audio: bool = False
+    takes_video: bool = False
 
 
 class Status(Struct, frozen=True):

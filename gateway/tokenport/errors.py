@@ -16,6 +16,7 @@ ErrorCode = Literal[
     "invalid_image",
     "invalid_json",
     "invalid_value",
+    "invalid_video",
     "invalid_weights",
     "limit_exceeded",
     "limits_unavailable",

@@ -125,6 +125,7 @@ class LocalEngine:
         self._log_loaded(loaded)
         self._load, self._files, self.info = loaded.reload, files, info
         by_model = {"image_url": info.takes_images, "return_routed_experts": info.routes_experts}
+        by_model |= {"input_audio": info.takes_audio, "video_url": info.takes_video}
         self.capabilities = self._library.capabilities - {
             x for x, has in by_model.items() if not has
         }

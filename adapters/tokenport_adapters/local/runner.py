@@ -26,7 +26,7 @@ class TokenChunk:
     num_logits: int
     """For how many of the chunk's last tokens logits are wanted."""
     media: tuple[Media, ...] = ()
-    """The prompt's images. Only a chunk that starts at 0 and holds all their tokens has them."""
+    """The prompt's media. Only a chunk that starts at 0 and holds all their tokens has them."""
     encoder: tuple[int, ...] = ()
     wants_states: bool = False
     """Whether the runner must leave the tokens' last hidden states in `Runner.states`."""

@@ -54,8 +54,18 @@ class Limits(Fields):
     max_image_bytes: PositiveInt = 20 * 2**20
     max_image_pixels: int = Field(25_000_000, gt=0, le=150_000_000)
     image_timeout: PositiveFloat = 10.0
+    max_audios: PositiveInt = 16
     max_audio_bytes: PositiveInt = 25 * 2**20
     max_audio_seconds: PositiveFloat = 1800.0
+    audio_timeout: PositiveFloat = 30.0
+    max_videos: PositiveInt = 4
+    max_video_bytes: PositiveInt = 100 * 2**20
+    max_video_seconds: PositiveFloat = 1800.0
+    max_video_frames: PositiveInt = 768
+    """The most frames that the model's processor may take of one video."""
+    max_video_pixels: int = Field(150_000_000, gt=0, le=1_000_000_000)
+    """The most pixels in all the frames that are taken of a request's videos."""
+    video_timeout: PositiveFloat = 60.0
     max_sequences: PositiveInt = 2048
     """The most sequences in a request: its prompts times `n`, `best_of` or `num_beams`."""
     max_beams: PositiveInt = 64
@@ -174,7 +184,7 @@ class ModelConfig(Fields):
     reasoning_parser: ReasoningParser | None = None
     """The name or the description of the format of reasoning. Default: the template's."""
     processor_options: dict[str, Any] = Field(default={})
-    """Options for the model's image processor."""
+    """Options for the model's processor of images, sound and video."""
     loras: dict[LoraName, Text] = Field(default={})
     logits_processors: dict[Text, ImportPath] = Field(default={})
     pooling: PoolingMode | None = None

@@ -1,1 +1,1 @@
-"""Multimodal input: fetching images, validating them, and placing them in the prompt."""
+"""Multimodal input: fetching and decoding images, sound and video, and placing them in a prompt."""

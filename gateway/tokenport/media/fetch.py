@@ -1,4 +1,4 @@
-"""Fetching of images from `data:` URLs and from the hosts that the config allows."""
+"""Fetching of media from `data:` URLs and from the hosts that the config allows."""
 
 import asyncio
 import binascii
@@ -9,48 +9,53 @@ import aiohttp
 from yarl import URL
 
 from tokenport.config.schema import Config
-from tokenport.errors import ApiError, over_limit, shorten
+from tokenport.errors import over_limit, shorten
+from tokenport.media.kinds import KINDS, bad_media
+from tokenport_adapters.protocol import MediaKind
 
 _MAX_REDIRECTS = 3
 _SLICE_CHARS = 2**16
 
 
-async def fetch(url: str, param: str, config: Config) -> bytes:
-    """Return the bytes of an image URL, within the size and time limits.
+class _Unfetchable(Exception):
+    """The reason why a URL gives no file."""
+
+
+async def fetch(url: str, param: str, config: Config, kind: MediaKind = "image") -> bytes:
+    """Return the bytes of a URL, within the size and time limits for its kind of media.
 
     `param` is the request field that an error names.
     """
-    limit = config.limits.max_image_bytes
-    if url[:5].lower() == "data:":
-        data = await asyncio.to_thread(_decode, url, param)
-    else:
-        address, seconds = _allowed(url, param, config.image_hosts), config.limits.image_timeout
-        try:
+    rules = KINDS[kind]
+    limit, seconds = (getattr(config.limits, name) for name in (rules.max_bytes, rules.timeout))
+    try:
+        if url[:5].lower() == "data:":
+            data = await asyncio.to_thread(_decode, url)
+        else:
+            address = _allowed(url, config.image_hosts)
             async with asyncio.timeout(seconds):
-                data = await _download(address, param, limit)
-        except TimeoutError:
-            why = (
-                f"took more than {seconds:g} seconds (limits.image_timeout in the server's config)"
-            )
-            raise bad_image(param, why) from None
-        except (aiohttp.ClientError, OSError, ValueError) as error:
-            raise bad_image(param, f"could not be fetched ({type(error).__name__})") from None
+                data = await _download(address, limit)
+    except _Unfetchable as error:
+        raise bad_media(kind, param, str(error)) from None
+    except TimeoutError:
+        why = f"took more than {seconds:g} seconds (limits.{rules.timeout} in the server's config)"
+        raise bad_media(kind, param, why) from None
+    except (aiohttp.ClientError, OSError, ValueError) as error:
+        raise bad_media(kind, param, f"could not be fetched ({type(error).__name__})") from None
     if len(data) > limit:
-        raise over_limit(f"{param} has {len(data)} bytes or more", "max_image_bytes", limit, param)
+        raise over_limit(f"{param} has {len(data)} bytes or more", rules.max_bytes, limit, param)
+    if not data:
+        raise bad_media(kind, param, "is empty")
     return data
 
 
-def bad_image(param: str, why: str) -> ApiError:
-    return ApiError(f"{param} {why}.", param, code="invalid_image")
-
-
-def _decode(url: str, param: str) -> bytes:
+def _decode(url: str) -> bytes:
     if (comma := url.find(",")) < 0 or not url.endswith(";base64", 0, comma):
-        raise bad_image(param, "should have the form data:image/png;base64,...")
+        raise _Unfetchable("should have the form data:TYPE;base64,...")
     try:
         return b"".join(_decode_in_slices(url, comma + 1))
     except (binascii.Error, ValueError) as error:
-        raise bad_image(param, f"is not valid base64: {error}") from None
+        raise _Unfetchable(f"is not valid base64: {error}") from None
 
 
 def _decode_in_slices(text: str, start: int) -> Iterator[bytes]:
@@ -67,7 +72,7 @@ def _decode_in_slices(text: str, start: int) -> Iterator[bytes]:
     yield b64decode(left, validate=True)
 
 
-def _allowed(url: str, param: str, hosts: list[str]) -> URL:
+def _allowed(url: str, hosts: list[str]) -> URL:
     """Parse the URL, and refuse it unless its host is in `hosts`.
 
     The caller fetches the very object that was checked, so that two parsers cannot disagree.
@@ -76,19 +81,18 @@ def _allowed(url: str, param: str, hosts: list[str]) -> URL:
         address = URL(url)
         host = address.host_port_subcomponent
     except ValueError:
-        raise bad_image(param, "is not a valid URL") from None
+        raise _Unfetchable("is not a valid URL") from None
     if address.scheme not in ("http", "https") or not host or address.user or address.password:
-        raise bad_image(param, "should be a data: URL, or an http(s) one without a password")
+        raise _Unfetchable("should be a data: URL, or an http(s) one without a password")
     if host not in hosts and f"{host}:{address.port}" not in hosts:
-        raise bad_image(
-            param,
+        raise _Unfetchable(
             f"is on '{shorten(host)}', which is not among image_hosts in the server's config. "
-            "Send the image as a data: URL",
+            "Send the file as a data: URL",
         )
     return address
 
 
-async def _download(address: URL, param: str, limit: int) -> bytes:
+async def _download(address: URL, limit: int) -> bytes:
     """Download the body, following same-origin redirects. Stop once it exceeds `limit` bytes."""
     headers = {"accept-encoding": "identity"}
     async with aiohttp.ClientSession(headers=headers, auto_decompress=False) as session:
@@ -100,9 +104,9 @@ async def _download(address: URL, param: str, limit: int) -> bytes:
                         data += chunk
                     return bytes(data)
                 if "location" not in response.headers:
-                    raise bad_image(param, f"was answered with status {response.status}")
+                    raise _Unfetchable(f"was answered with status {response.status}")
                 moved = address.join(URL(response.headers["location"]))
                 if moved.origin() != address.origin():
-                    raise bad_image(param, "redirects to another host, which is not followed")
+                    raise _Unfetchable("redirects to another host, which is not followed")
                 address = moved
-    raise bad_image(param, f"redirects more than {_MAX_REDIRECTS} times")
+    raise _Unfetchable(f"redirects more than {_MAX_REDIRECTS} times")

@@ -12,7 +12,7 @@ from tokenport.control.discovery import DiscoveredReplicaGroup
 from tokenport.control.reconciler import Reconciler
 from tokenport.control.shared_state import SharedState, state_name
 from tokenport.control.storage.stores import Stores
-from tokenport.media.placeholders import PlaceholderExpander
+from tokenport.media.processor_client import ProcessorClient
 from tokenport.metrics import Metrics
 from tokenport.models.consistency import check_replica, resolve_defaults
 from tokenport.models.model import Model
@@ -72,8 +72,8 @@ class Deployment:
             config, previous._loras if previous else None
         )
         self._last_infos: list[EngineInfo] = previous._engine_infos() if previous else []
-        self._images: PlaceholderExpander = (
-            previous._images if previous else PlaceholderExpander(config)
+        self._processor: ProcessorClient = (
+            previous._processor if previous else ProcessorClient(config)
         )
         self._text: TextLoader = TextLoader(config)
         self._initial_files: dict[str, Files] = dict(previous._initial_files) if previous else {}
@@ -105,7 +105,7 @@ class Deployment:
             self._loras.apply(self.desired)
             await self.changes.follower.start()
         self.model = Model(
-            self.name, config, self._limits, text, self._images, defaults, self._engine_infos
+            self.name, config, self._limits, text, self._processor, defaults, self._engine_infos
         )
         if text.chat.source and config.task == "generate":
             names = (each or "none" for each in (text.tool_parser, text.reasoning_parser))
@@ -138,7 +138,7 @@ class Deployment:
         await asyncio.gather(*(group.close() for group in self._groups_not_in(sparing)))
         if owns_pool:
             self._text.close()
-            self._images.close()
+            self._processor.close()
 
     def _check_initial_files(self, new: list[ReplicaGroup]) -> None:
         """Raise `LoadError` if a new engine would serve other weights as the first version."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from tokenport.config.schema import Limits, ModelConfig, ModelDefaults
 from tokenport.errors import ApiError
-from tokenport.media.placeholders import PlaceholderExpander
+from tokenport.media.processor_client import ProcessorClient
 from tokenport.text.chat.turn_cache import TurnCache
 from tokenport.text.load import ModelText
 from tokenport.text.tokenizer.base import Tokenizer
@@ -21,7 +21,7 @@ class Model:
     config: ModelConfig
     limits: Limits
     text: ModelText
-    images: PlaceholderExpander
+    processor: ProcessorClient
     defaults: ModelDefaults
     engine_infos: Callable[[], list[EngineInfo]]
     """A function that returns what the engines report now, which changes as servers attach."""

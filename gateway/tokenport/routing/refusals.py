@@ -10,6 +10,8 @@ _FEATURE_NAMES = {
     "return_token_ids": "return_token_ids (which skip_special_tokens: false needs too)",
     "structured_outputs": "This constraint on the output",
     "image_url": "An image",
+    "input_audio": "A sound",
+    "video_url": "A video",
     "embeddings": "Embedding",
     "pooling": "A pooling that the model's own files do not name",
     "prompt": "This prompt",

@@ -67,7 +67,7 @@ class ChatHistory:
                 yield at, [_with(self._hash, data), *joined]
             else:
                 parts = message["content"] if isinstance(message["content"], list) else ()
-                own = [next(images) for part in parts if part["type"] == "image"]
+                own = [next(images) for part in parts if part["type"] != "text"]
                 turn, data = [], _encode([{**message, "tool_call_id": None}, own])
             if at < self._position:
                 self._hash.update(data)

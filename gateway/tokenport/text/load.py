@@ -81,6 +81,10 @@ class ModelText:
     def has_vision(self) -> bool:
         return "vision_config" in self.architecture
 
+    @property
+    def has_audio(self) -> bool:
+        return "audio_config" in self.architecture
+
 
 def load_text(config: ModelConfig, source: str) -> ModelText | None:
     """Load a `ModelText` from a hub id, a folder or a GGUF file.

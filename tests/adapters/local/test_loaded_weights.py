@@ -22,7 +22,6 @@ from tests.support.references.weights import (
 )
 from tokenport_adapters.errors import EngineUnavailable, LoadError
 from tokenport_adapters.local.llamacpp.tokenizer_process import GgufTokenizerProcess
-from tokenport_adapters.local.transformers.vision import ImageReader
 from tokenport_adapters.protocol import Job, Media, Pooling
 from tokenport_adapters.registry import ReplicaSpec
 from tokenport_adapters.updates import Files

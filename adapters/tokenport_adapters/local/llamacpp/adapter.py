@@ -15,7 +15,7 @@ from tokenport_adapters.registry import Adapter, ReplicaSpec, require_extra
 from tokenport_adapters.remote.llama_server import engine as llama_server
 
 _CAPABILITIES = CAPABILITIES - {
-    "image_url",
+    *("image_url", "input_audio", "video_url"),
     "penalty_alpha",
     "encoder_decoder",
     "return_routed_experts",

@@ -10,7 +10,7 @@ import torch
 from tokenport_adapters.local.sampling.arrays import Array
 from tokenport_adapters.local.transformers.experts import ExpertReader
 from tokenport_adapters.local.transformers.loras import PeftLoras
-from tokenport_adapters.local.transformers.vision import ImageReader
+from tokenport_adapters.local.transformers.multimodal import MediaReader
 from tokenport_adapters.protocol import Media
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -19,8 +19,8 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 class CausalLM:
     """A wrapper of a transformers model that hides how it takes its KV cache and other inputs."""
 
-    def __init__(self, module: Any, read_images: ImageReader | None = None) -> None:
-        self._read_images, self.loras = read_images, PeftLoras(module)
+    def __init__(self, module: Any, read_media: MediaReader | None = None) -> None:
+        self.read_media, self.loras = read_media, PeftLoras(module)
         parameters = inspect.signature(module.forward).parameters
         self.takes_positions = "position_ids" in parameters
         self._cache_name = cache_name(parameters)
@@ -30,6 +30,8 @@ class CausalLM:
         """The last hidden states of the latest pass, if it was asked for them."""
         self.experts: Any = None
         """Likewise each token's experts, unless the model has none or does not show them."""
+        self.position_shift = 0
+        """How far positions are from indices after the latest pass's media, if it had any."""
         self._expert_reader = ExpertReader(module)
         self._call, self.is_compiled = module, False
 
@@ -49,8 +51,9 @@ class CausalLM:
     ) -> tuple[Any, Any]:
         """Return the logits of the `last` columns of `ids`, and the grown KV cache, if any."""
         if media:
-            assert self._read_images
-            inputs |= self._read_images(media)
+            assert self.read_media
+            further, self.position_shift = self.read_media(media, list(map(int, ids[0])))
+            inputs |= further
         arguments = {
             name: torch.as_tensor(value, device=self._device)
             for name, value in {"input_ids": ids, **inputs}.items()

@@ -9,11 +9,11 @@ import torch
 from msgspec.structs import replace
 from tqdm import tqdm
 from transformers import (
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING,
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
-    AutoModelForImageTextToText,
+    AutoModelForMultimodalLM,
     AutoModelForSeq2SeqLM,
 )
 from transformers.quantizers import AutoQuantizationConfig
@@ -30,10 +30,10 @@ from tokenport_adapters.local.transformers.capacity import causal_capacity
 from tokenport_adapters.local.transformers.causal_lm import CausalLM
 from tokenport_adapters.local.transformers.checkpoint_search import locate
 from tokenport_adapters.local.transformers.encoder import TransformersEncoder
+from tokenport_adapters.local.transformers.multimodal import MediaReader, media_kinds
 from tokenport_adapters.local.transformers.onednn import prefer_onednn
 from tokenport_adapters.local.transformers.seq2seq import Seq2SeqRunner, trial_cache
 from tokenport_adapters.local.transformers.unbatched import UnbatchedRunner
-from tokenport_adapters.local.transformers.vision import ImageReader, takes_images
 from tokenport_adapters.local.worker.out_of_memory import is_out_of_memory
 from tokenport_adapters.protocol import EngineInfo
 from tokenport_adapters.registry import ReplicaSpec
@@ -74,7 +74,7 @@ def _runner(
         return _encoder(module, spec, options)
     if module.config.is_encoder_decoder:
         return _seq2seq(module, spec, options)
-    model = CausalLM(module, ImageReader(spec, origin) if takes_images(module) else None)
+    model = CausalLM(module, MediaReader(module, spec, origin) if media_kinds(module) else None)
     runner = _causal(module, model, spec, options)
     if options.compile:
         model.compile({} if options.compile is True else options.compile)
@@ -103,7 +103,9 @@ def _causal(
         )
         capacity = causal_capacity(module, model, None, info.context_length, options)
         return UnbatchedRunner(model, info, capacity)
-    info = replace(info, takes_images=layout.is_plain and takes_images(module))
+    kinds = model.read_media.kinds if model.read_media else []
+    info = replace(info, takes_images="image" in kinds, takes_video="video" in kinds)
+    info = replace(info, takes_audio="audio" in kinds)
     capacity = causal_capacity(module, model, layout, info.context_length, options)
     return BatchedRunner(model, layout, rules, info, capacity)
 
@@ -153,10 +155,9 @@ def _load_weights(spec: ReplicaSpec, options: TransformersOptions, origin: dict[
     config = AutoConfig.from_pretrained(spec.source, **origin)
     if config.is_encoder_decoder and spec.task == "embed":
         raise LoadError(f"'{spec.source}' is an encoder-decoder model, and those do not embed")
-    has_vision = (
-        hasattr(config, "vision_config") and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    )
-    kind = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
+    has_encoder = hasattr(config, "vision_config") or hasattr(config, "audio_config")
+    is_multimodal = has_encoder and type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING
+    kind = AutoModelForMultimodalLM if is_multimodal else AutoModelForCausalLM
     kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else kind
     module, report = (AutoModel if spec.task == "embed" else kind).from_pretrained(
         spec.source, output_loading_info=True, **origin, **_load_arguments(options)

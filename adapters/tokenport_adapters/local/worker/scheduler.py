@@ -206,7 +206,7 @@ class Scheduler:
             reusable = sequence.tokens[: sequence.max_cached_tokens(logprob_cache.end)]
             slot = self._kv_cache.allocate(reusable, sequence.job.cache_key)
             self._running[sequence] = slot
-            # The model takes all of a prompt's images in one pass, with the whole of their tokens.
+            # The model takes all of a prompt's media in one pass, with the whole of their tokens.
             if len(slot.tokens) < sequence.media_end:
                 self._kv_cache.clear(slot)
             if self._runner.capacity.snapshots:

@@ -188,10 +188,8 @@ class VllmEngine(RemoteEngine):
         reasons = sampling.out_of_range(job, self._mode, self._max_logprobs)
         if job.scoring and self.info and len(job.prompt) >= self.info.context_length:
             reasons["prompt"] = "scores only a prompt that is shorter than its context"
-        if job.media and (job.logprobs or 0) >= self._max_logprobs:
-            reasons["top_logprobs"] = f"takes at most {self._max_logprobs - 1} with an image"
-        if job.media and job.scoring:
-            reasons["next"] = "cannot look ahead after an image"
+        if job.media:
+            reasons |= generate_route.out_of_range(job, self._max_logprobs)
         if job.sampling.min_tokens and not job.has_own_eos:
             reasons["eos_token_id"] = "would keep its own end token out under min_tokens"
         reasons |= forcing.out_of_range(job)
@@ -234,7 +232,8 @@ class VllmEngine(RemoteEngine):
         return sample(self._http, job.lora or self._model, job)
 
     def score(self, job: Job) -> AsyncGenerator[Step, None]:
-        return completions_route.score(self._http, job.lora or self._model, job)
+        score = generate_route.score if job.media else completions_route.score
+        return score(self._http, job.lora or self._model, job)
 
     async def _probe_generation(self, release: VllmRelease) -> frozenset[str]:
         """Probe the logprobs mode, samplers, grammars and images, and return the capabilities."""

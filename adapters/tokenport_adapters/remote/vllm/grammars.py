@@ -29,8 +29,6 @@ def needs_rescoring(job: Job) -> bool:
 
 def limit(job: Job, grammar: Grammar) -> str | None:
     """Return why vLLM cannot serve the job under this grammar, or None if it can."""
-    if job.media and needs_rescoring(job):
-        return "has no raw logprobs for an image under a grammar"
     if job.sampling.allowed_token_ids or job.sampling.min_tokens or job.stop_token_ids:
         return "takes no grammar with allowed_token_ids, min_tokens or stop_token_ids"
     gap = _unenforced(grammar)

@@ -38,12 +38,19 @@ class ScoreReader:
 
     def finish(self) -> Step:
         """Parse the rest of the reply, and return the last logprobs and the next-token choices."""
-        choice = self._decode(bytes(self._rest), wire.VllmCompletion).only_choice
-        count = self._scoring.next
-        scores = self._scores(choice.prompt_logprobs or [])
+        choice, count = self.decode_rest(wire.VllmCompletion).only_choice, self._scoring.next
+        scores = self.last_scores(choice.prompt_logprobs)
+        return Step(scores=scores, next=wire.first_alternatives(choice, count) if count else None)
+
+    def decode_rest(self, kind: Any) -> Any:
+        """Parse the whole reply, without the rows that `feed` has taken."""
+        return self._decode(bytes(self._rest), kind)
+
+    def last_scores(self, rows: wire.PromptLogprobRows | None) -> tuple[Logprob, ...]:
+        scores = self._scores(rows or [])
         if self._scoring.start < len(self._prompt) != self._position:
             raise EngineError("it did not score the whole prompt")
-        return Step(scores=scores, next=wire.first_alternatives(choice, count) if count else None)
+        return scores
 
     def _scores(self, rows: wire.PromptLogprobRows) -> tuple[Logprob, ...]:
         first, self._position = self._position, self._position + len(rows)

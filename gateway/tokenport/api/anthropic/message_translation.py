@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from tokenport.api.anthropic import blocks
 from tokenport.api.anthropic.requests import ClientTool, CountTokensRequest
 from tokenport.api.common.agents.agent_fields import HostedTool
-from tokenport.api.common.agents.message_list import Content, PlacedImage
+from tokenport.api.common.agents.message_list import Content
 from tokenport.api.common.agents.translation import (
     Translation,
     function_tool,
@@ -19,6 +19,7 @@ from tokenport.api.common.constraints import ReplyConstraints
 from tokenport.api.http.body import validate_body
 from tokenport.errors import ApiError
 from tokenport.generation.inputs.conversations import Ending
+from tokenport.media.kinds import MediaSource
 from tokenport.models.model import Model
 
 # One agent begins its system prompt with this. It changes each time, so no prefix would be reused.
@@ -92,7 +93,9 @@ class MessageTranslation(Translation):
                 self.approximate(citations=block.citations not in (None, {"enabled": False}))
             is_image = isinstance(block, blocks.ImageBlock)
             content.append(
-                PlacedImage(f"{place}.source", block.source.url) if is_image else block.text
+                MediaSource("image", block.source.url, f"{place}.source")
+                if is_image
+                else block.text
             )
         return content
 

@@ -14,17 +14,17 @@ from tokenport.api.common.constraints import (
     reply_format,
     with_grammar,
 )
-from tokenport.api.common.image_inputs import read_images
+from tokenport.api.common.media_inputs import check_fields, read_media
 from tokenport.api.common.messages import Message, conversation, new_call_id
 from tokenport.api.http.context import RequestContext
 from tokenport.errors import ApiError
 from tokenport.generation.inputs.carried_ids import CarriedIds
 from tokenport.generation.inputs.conversations import ConversationEncoder, Ending
-from tokenport.generation.inputs.prompts import Prompt, chat_prompt, expand_images
+from tokenport.generation.inputs.prompts import Prompt, chat_prompt, chat_with_media, expand_media
 from tokenport.generation.limits import check_alternatives, check_sequences
 from tokenport.generation.plan import OutputOptions, Plan
 from tokenport.generation.prepare import prepare
-from tokenport.media.images import InputImage
+from tokenport.media.kinds import InputMedia, MediaSource
 from tokenport.models.model import Model
 from tokenport.models.target import Target
 from tokenport.params.sampling_fields import GenerationFields
@@ -36,8 +36,8 @@ class NeutralChat(Struct, frozen=True):
     fields: GenerationFields
     constraints: ReplyConstraints
     messages: list[Message]
-    image_urls: dict[str, str]
-    """The messages' images in order, each under its place in the request."""
+    media: list[MediaSource]
+    """The messages' images, sounds and videos, in order."""
     variables: dict[str, Any]
     """Further variables for the chat template."""
     ending: Ending
@@ -53,35 +53,36 @@ class NeutralChat(Struct, frozen=True):
 
 async def plan_chat(context: RequestContext, target: Target, chat: NeutralChat) -> Plan:
     model, grammars = target.model, context.state.grammars
-    images = await _images(context, model, chat) if chat.image_urls else []
+    media = await _media(context, model, chat) if chat.media else []
     await convert_gbnf(model, chat.constraints, grammars)
-    blocks = bool(chat.constraints.constrained_by or images)
-    work = partial(_plan, target, chat, images, context.resources.session)
+    blocks = bool(chat.constraints.constrained_by or media)
+    work = partial(_plan, target, chat, media, context.resources.session)
     plan = await context.preprocess(model, work, chat.fields.candidates, blocks)
     return await check_grammar(plan, grammars)
 
 
 async def count_prompt_tokens(context: RequestContext, model: Model, chat: NeutralChat) -> int:
     """Return the length of the chat's prompt, which need not fit the context."""
-    images = await _images(context, model, chat)
-    work = partial(_prompt, model, chat, images, context.resources.session, must_fit=False)
-    prompt, _ = await context.preprocess(model, work, blocks=bool(images))
+    media = await _media(context, model, chat)
+    work = partial(_prompt, model, chat, media, context.resources.session, must_fit=False)
+    prompt, _ = await context.preprocess(model, work, blocks=bool(media))
     return len(prompt.ids)
 
 
-async def _images(context: RequestContext, model: Model, chat: NeutralChat) -> list[InputImage]:
-    prompts = [(chat.image_urls, chat.fields)]
-    return (await read_images(model, prompts, context.state.config, chat.param))[0]
+async def _media(context: RequestContext, model: Model, chat: NeutralChat) -> list[InputMedia]:
+    check_fields(chat.fields, chat.media)
+    prompts = [(chat.media, chat.fields.candidates)]
+    return (await read_media(model, prompts, context.state.config, chat.param))[0]
 
 
 def _plan(
-    target: Target, chat: NeutralChat, images: list[InputImage], session: SessionCall | None
+    target: Target, chat: NeutralChat, media: list[InputMedia], session: SessionCall | None
 ) -> Plan:
     model, fields, constraints = target.model, chat.fields, chat.constraints
     check_alternatives(chat.output.logprobs, model.limits, "top_logprobs")
     check_alternatives(chat.output.prompt_logprobs, model.limits, "prompt_logprobs")
     check_sequences(fields.candidates, model.limits, "n")
-    prompt, last_text = _prompt(model, chat, images, session, fields.truncate_prompt_tokens is None)
+    prompt, last_text = _prompt(model, chat, media, session, fields.truncate_prompt_tokens is None)
     continued = chat.messages[-1].for_template(False)["content"] if chat.ending == "open" else None
     reply = reply_format(model, constraints, last_text, continued, chat.streams_calls)
     is_thinking = reply and reply.phase == "thinking"
@@ -97,26 +98,27 @@ def _plan(
 def _prompt(
     model: Model,
     chat: NeutralChat,
-    images: list[InputImage],
+    media: list[InputMedia],
     session: SessionCall | None,
     must_fit: bool,
 ) -> tuple[Prompt, str]:
     """Return the prompt, and the end of its text."""
     tools = [tool.for_template() for tool in chat.constraints.tools]
-    given = conversation(model, chat.messages, chat.variables, tools, True, chat.param)
+    given = conversation(model, chat.messages, chat.variables, tools, chat.param)
     given = replace(given, places=chat.places)
     salt, carried, known = chat.fields.cache_salt, chat.carried, None
     if session:
-        urls = list(chat.image_urls.values())
+        urls = [each.identity for each in chat.media]
         known = session.known_start(model, given, urls, chat.ending, chat.param)
         # In a session, an edited message is no error, even if it still has its ids.
         given, carried = replace(given, sampled={}), {**carried, **_as_carried(given)}
+    given = chat_with_media(model, given, media)
     encoder = ConversationEncoder(model, given, chat.param, must_fit, carried, salt)
     if known:
         encoder.start_from(known)
     tokens = encoder.tokens(chat.ending)
     prompt = chat_prompt(model, tokens.ids, chat.param, chat.add_special_tokens and not known)
-    return expand_images(model, prompt, images), tokens.last_text
+    return expand_media(prompt, media), tokens.last_text
 
 
 def _as_carried(chat: ChatInput) -> dict[int, CarriedIds]:

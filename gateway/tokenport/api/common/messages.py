@@ -7,8 +7,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from tokenport.api.common.content_parts import ContentPart
 from tokenport.api.http.json_reader import parse_object
-from tokenport.errors import ApiError, over_limit, shorten
+from tokenport.errors import ApiError, over_limit
+from tokenport.media.kinds import MediaSource
 from tokenport.models.model import Model
 from tokenport.params.field_types import Ignored, TokenIds
 from tokenport.params.validation import Fields, refusal
@@ -16,38 +18,6 @@ from tokenport.text.budget import charge_budget
 from tokenport.text.chat.renderer import ChatInput
 
 _MOVED = ("token_ids", "all_token_ids", "reasoning_content", "reasoning")
-
-
-class ImageUrl(Fields):
-    url: str
-    """A `data:` URL, or one on a host that the config lists."""
-    detail: Literal["auto", "high"] = "auto"
-
-
-class ContentPart(Fields):
-    type: Literal["text", "refusal", "image_url"]
-    image_url: ImageUrl | None = None
-    text: str = ""
-    refusal: str = ""
-    cache_control: Any = None
-    prompt_cache_breakpoint: Ignored = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_kind(cls, data: Any) -> Any:
-        if isinstance(data, dict) and isinstance(kind := data.get("type"), str):
-            if kind not in ("text", "refusal", "image_url"):
-                message = f"only text and image_url parts are available, not '{shorten(kind)}'"
-                raise refusal("type", message, "unsupported_parameter")
-            if data.get(kind) is None:
-                raise refusal(kind, "is required")
-        return data
-
-    def for_template(self) -> dict[str, str]:
-        is_image = self.type == "image_url"
-        return (
-            {"type": "image"} if is_image else {"type": "text", "text": self.text or self.refusal}
-        )
 
 
 class FunctionCall(Fields):
@@ -156,15 +126,15 @@ class Message(Fields):
 Messages = Annotated[list[Message], Field(min_length=1, max_length=16_384, fail_fast=True)]
 
 
-def image_urls(messages: list[Message]) -> dict[str, str]:
-    """Return the messages' image URLs, each under its place in the request."""
-    return {
-        f"messages[{index}].content[{at}].image_url": part.image_url.url
+def media_sources(messages: list[Message], param: str = "messages") -> list[MediaSource]:
+    """Return the messages' images, sounds and videos, in order."""
+    return [
+        source
         for index, message in enumerate(messages)
         if isinstance(message.content, list)
         for at, part in enumerate(message.content)
-        if part.type == "image_url" and part.image_url
-    }
+        if (source := part.media_source(f"{param}[{index}].content[{at}]"))
+    ]
 
 
 def conversation(
@@ -172,12 +142,8 @@ def conversation(
     messages: list[Message],
     variables: dict[str, Any],
     tools: list[dict[str, Any]] | None,
-    with_images: bool = False,
     param: str = "messages",
 ) -> ChatInput:
-    if not with_images and (urls := image_urls(messages)):
-        message = "This route takes no images."
-        raise ApiError(message, next(iter(urls)), code="unsupported_parameter")
     charge_budget()
     variables = model.defaults.chat_template_kwargs | variables
     size = count_characters([variables, tools]) + sum(each.characters() for each in messages)

@@ -1,6 +1,8 @@
 """POST /v1/logprobs"""
 
 from functools import partial
+from itertools import cycle
+from typing import Any
 
 from fastapi import APIRouter
 from msgspec import UNSET
@@ -8,7 +10,8 @@ from msgspec.structs import replace
 
 from tokenport.api.common.examples import ANSWER, PROMPT, QUESTION
 from tokenport.api.common.logprob_format import TokenFormatter, json_logprob, json_value_of
-from tokenport.api.common.messages import Message, conversation
+from tokenport.api.common.media_inputs import read_media
+from tokenport.api.common.messages import Message, conversation, media_sources
 from tokenport.api.common.prompt_inputs import each_prompt
 from tokenport.api.common.replies import ScoringUsage
 from tokenport.api.http.context import RequestContext
@@ -18,13 +21,17 @@ from tokenport.api.logprobs import replies
 from tokenport.api.logprobs.chosen_ids import chosen_rows, for_each_result
 from tokenport.api.logprobs.requests import LogprobsRequest
 from tokenport.errors import ApiError
+from tokenport.generation.inputs.prompts import chat_with_media
 from tokenport.generation.inputs.scoring_inputs import ScoringInput, ScoringInputBuilder, TextOrIds
 from tokenport.generation.limits import check_alternatives, check_entries, check_sequences
 from tokenport.generation.score import Scores, score
+from tokenport.media.kinds import InputMedia
 from tokenport.models.model import Model
 from tokenport.routing.lease import Lease
 from tokenport.text.chat.renderer import ChatInput
 from tokenport_adapters.protocol import Job, Logprob, Scoring
+
+_MediaByPlace = dict[str, list[InputMedia]]
 
 router = APIRouter(route_class=GatewayRoute, tags=["Scoring"])
 
@@ -44,7 +51,9 @@ async def logprobs(context: RequestContext, request: LogprobsRequest) -> replies
     check_alternatives(request.top_logprobs, model.limits, "top_logprobs")
     # A conversation is rendered several times for each of its turns.
     parts = len(request.continuations or ()) + _count_messages(request)
-    inputs = await context.preprocess(model, lambda: _scoring_inputs(model, request), parts)
+    media = await _media(context, model, request)
+    build = partial(_scoring_inputs, model, request, media)
+    inputs = await context.preprocess(model, build, parts, blocks=bool(media))
     work = partial(_jobs, model, request, inputs, target.lora_key)
     jobs = await context.preprocess(model, work) if request.logprob_token_ids else work()
     check_entries(jobs, model.limits)
@@ -66,27 +75,55 @@ def _count_messages(request: LogprobsRequest) -> int:
     return sum(len(each) if isinstance(each, list) else 1 for each in request.messages or ())
 
 
-def _prompts(model: Model, request: LogprobsRequest) -> list[tuple[TextOrIds | ChatInput, str]]:
+def _conversations(model: Model, request: LogprobsRequest) -> dict[str, list[Message]]:
+    given: list[Any] = request.messages or []
+    if given and isinstance(given[0], Message):
+        return {"messages": given}
+    check_sequences(len(given), model.limits, "messages")
+    return {f"messages[{index}]": messages for index, messages in enumerate(given)}
+
+
+async def _media(context: RequestContext, model: Model, request: LogprobsRequest) -> _MediaByPlace:
+    conversations = _conversations(model, request)
+    sources = {param: media_sources(each, param) for param, each in conversations.items()}
+    sources = {param: own for param, own in sources.items() if own}
+    results = len(request.continuations or [None]) if len(conversations) == 1 else 1
+    prompts = [(own, results) for own in sources.values()]
+    return dict(zip(sources, await read_media(model, prompts, context.state.config), strict=True))
+
+
+def _prompts(
+    model: Model, request: LogprobsRequest, media: _MediaByPlace
+) -> list[tuple[TextOrIds | ChatInput, str]]:
     if request.prompt is not None:
         return [(each, param) for param, each in each_prompt(request.prompt, model.limits).items()]
-    assert request.messages
-    if isinstance(request.messages[0], Message):
-        named = {"messages": request.messages}
-    else:
-        check_sequences(len(request.messages), model.limits, "messages")
-        named = {f"messages[{index}]": messages for index, messages in enumerate(request.messages)}
+    chats = {
+        param: conversation(model, messages, request.chat_template_kwargs, request.tools)
+        for param, messages in _conversations(model, request).items()
+    }
+    return [(chat_with_media(model, x, media.get(param, [])), param) for param, x in chats.items()]
+
+
+def _scoring_inputs(
+    model: Model, request: LogprobsRequest, media: _MediaByPlace
+) -> list[ScoringInput]:
+    prompts = _prompts(model, request, media)
+    builder = ScoringInputBuilder(model, request.adds_special_tokens)
+    inputs = _marked_inputs(builder, prompts, request.continuations)
     return [
-        (conversation(model, messages, request.chat_template_kwargs, request.tools), param)
-        for param, messages in named.items()
+        builder.with_media(each, media.get(param, []), param, bool(request.continuations))
+        for each, (_, param) in zip(inputs, cycle(prompts))
     ]
 
 
-def _scoring_inputs(model: Model, request: LogprobsRequest) -> list[ScoringInput]:
-    prompts, continuations = _prompts(model, request), request.continuations
-    builder = ScoringInputBuilder(model, request.adds_special_tokens)
+def _marked_inputs(
+    builder: ScoringInputBuilder,
+    prompts: list[tuple[TextOrIds | ChatInput, str]],
+    continuations: list[TextOrIds] | None,
+) -> list[ScoringInput]:
     if continuations is None:
         return [builder.whole(*prompt) for prompt in prompts]
-    check_sequences(len(continuations), model.limits, "continuations")
+    check_sequences(len(continuations), builder.model.limits, "continuations")
     if len(prompts) not in (1, len(continuations)):
         message = f"{len(continuations)} continuations cannot pair up with {len(prompts)} prompts."
         raise ApiError(message, "continuations")
@@ -118,6 +155,7 @@ def _jobs(
             chosen=chosen_rows(model, chosen[index], first, len(scored.ids)),
         )
         job = Job(scored.ids, 0, scoring=scoring, lora=lora, cache_salt=request.cache_salt)
+        job = replace(job, media=scored.media)
         jobs.append(
             _split_off_encoder(
                 model, replace(job, priority=request.priority), scored.encoder_length

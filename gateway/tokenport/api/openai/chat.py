@@ -10,7 +10,7 @@ from msgspec import UNSET
 
 from tokenport.api.common.chat_plan import NeutralChat, plan_chat
 from tokenport.api.common.examples import QUESTION
-from tokenport.api.common.messages import image_urls, new_call_id
+from tokenport.api.common.messages import media_sources, new_call_id
 from tokenport.api.http.context import RequestContext
 from tokenport.api.http.json_writer import lazy_list
 from tokenport.api.http.responses import EventStream
@@ -54,7 +54,7 @@ def _neutral(model: Model, request: ChatRequest) -> NeutralChat:
         fields=request,
         constraints=request,
         messages=request.messages,
-        image_urls=image_urls(request.messages),
+        media=media_sources(request.messages),
         variables=_template_variables(model, request),
         ending=request.ending,
         output=request.output_options(

@@ -3,6 +3,8 @@
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
+from itertools import chain
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, StringConstraints, ValidationInfo, model_validator
@@ -13,15 +15,16 @@ from tokenport.api.common.structured_outputs import StructuredOutputs, Structure
 from tokenport.api.common.trainer_fields import ChosenIds
 from tokenport.config.schema import Limits
 from tokenport.errors import ApiError, over_limit
+from tokenport.media.kinds import KINDS, MediaSource
 from tokenport.params.field_types import Count, Ignored, Off, SomeTokenIds, TokenIds
 from tokenport.params.sampling_fields import GenerationFields
 from tokenport.params.validation import BodyRules, Fields, refusal
-from tokenport_adapters.protocol import LogprobsMode
+from tokenport_adapters.protocol import LogprobsMode, MediaKind
 
 _Id = Annotated[str, StringConstraints(min_length=1, max_length=256)]
 _Start = Annotated[int, Field(ge=-1, le=2**31 - 1)]
-_Images = Annotated[list[str], Field(fail_fast=True)]
-_ImagesOfEach = Annotated[list[str | _Images | None], Field(fail_fast=True)]
+_Files = Annotated[list[str], Field(fail_fast=True)]
+_FilesOfEach = Annotated[list[str | _Files | None], Field(fail_fast=True)]
 _GRAMMARS = {"json_schema": "json", "regex": "regex", "ebnf": "grammar"}
 
 
@@ -71,7 +74,7 @@ class PromptItem:
     logprobs: int | None
     score_from: int
     lora: str | None
-    images: dict[str, str]
+    media: list[MediaSource]
     chosen_ids: tuple[int, ...]
     experts_from: int | None
 
@@ -97,8 +100,12 @@ class GenerateRequest(EngineRequest):
     """The mode for every prompt whose sampling_params have none."""
     lora_path: str | Annotated[list[str | None], NonEmpty] | None = None
     """The name of one of the model's adapters; never a path."""
-    image_data: str | _ImagesOfEach | None = None
+    image_data: str | _FilesOfEach | None = None
     """Base64, or a URL as in chat; never a path. The prompt has a placeholder for each."""
+    audio_data: str | _FilesOfEach | None = None
+    """Sounds, given as image_data is."""
+    video_data: str | _FilesOfEach | None = None
+    """Videos, given as image_data is."""
     session_params: SessionParams = Field(default_factory=SessionParams)
     stream: bool = False
     extra_options: dict[str, Any] | None = None
@@ -117,8 +124,6 @@ class GenerateRequest(EngineRequest):
     require_reasoning: Off = None
     background: Off = None
     no_logs: Off = None
-    video_data: Off = None
-    audio_data: Off = None
 
     @model_validator(mode="before")
     @classmethod
@@ -157,13 +162,14 @@ class GenerateRequest(EngineRequest):
             self._chosen_ids(len(prompts)),
             self._each("return_routed_experts", len(prompts)),
         ]
-        rids, all_images = self._rids(len(prompts)), self._images(len(prompts), limits.max_images)
-        rows = zip(prompts.items(), rids, all_images, *columns, strict=True)
+        kinds = [self._media(kind, len(prompts), limits) for kind in KINDS]
+        rids, all_media = self._rids(len(prompts)), [[*chain(*x)] for x in zip(*kinds, strict=True)]
+        rows = zip(prompts.items(), rids, all_media, *columns, strict=True)
         for name, column in (("top_logprobs_num", columns[3]), ("token_ids_logprob", columns[5])):
             if any(column) and not any(columns[1]):
                 raise ApiError(f"{name} needs return_logprob.", name)
         items = []
-        for (param, prompt), rid, images, sampling, wants_logprobs, start, top, lora, *more in rows:
+        for (param, prompt), rid, media, sampling, wants_logprobs, start, top, lora, *more in rows:
             if self.logprobs_mode and "logprobs_mode" not in sampling.model_fields_set:
                 sampling.logprobs_mode = self.logprobs_mode
             logprobs, start = (top, start) if wants_logprobs else (None, -1)
@@ -171,7 +177,7 @@ class GenerateRequest(EngineRequest):
             experts = self.routed_experts_start_len if more[1] else None
             items.append(
                 PromptItem(
-                    param, prompt, sampling, rid, logprobs, start, lora, images, chosen, experts
+                    param, prompt, sampling, rid, logprobs, start, lora, media, chosen, experts
                 )
             )
         return items
@@ -195,25 +201,26 @@ class GenerateRequest(EngineRequest):
             return [f"{self.rid}_{index}" for index in range(count)]
         return self._each("rid", count)
 
-    def _images(self, count: int, most: int) -> list[dict[str, str]]:
-        data = self.image_data or None
+    def _media(self, kind: MediaKind, count: int, limits: Limits) -> list[list[MediaSource]]:
+        """Return each prompt's inputs of one kind."""
+        field, rules = f"{kind}_data", KINDS[kind]
+        if not (data := getattr(self, field)):
+            return [[]] * count
         is_flat = isinstance(data, list) and all(isinstance(each, str) for each in data)
-        if data is None or (is_flat and not self.is_batch):
-            shares: list[Any] = [data] * count
-        else:
-            shares = self._each("image_data", count)
-        named = []
+        shares = [data] * count if is_flat and not self.is_batch else self._each(field, count)
+        # One file may be given to thousands of prompts, and must not be copied for each.
+        sources, most, as_url = [], getattr(limits, rules.max_count), cache(_as_url)
         for index, share in enumerate(shares):
-            param = f"image_data[{index}]" if self.is_batch else "image_data"
-            if isinstance(share, list) and len(share) > most:
-                raise over_limit(
-                    f"{param} has {len(share)} images", "max_images", most, "image_data"
-                )
+            param = f"{field}[{index}]" if self.is_batch else field
             if isinstance(share, str):
-                named.append({param: _as_url(share)})
+                named = {param: share}
+            elif len(share or ()) > most:
+                what = f"{param} has {len(share)} {rules.plural}"
+                raise over_limit(what, rules.max_count, most, field)
             else:
-                named.append({f"{param}[{at}]": _as_url(url) for at, url in enumerate(share or ())})
-        return named
+                named = {f"{param}[{at}]": each for at, each in enumerate(share or ())}
+            sources.append([MediaSource(kind, as_url(x), place) for place, x in named.items()])
+        return sources
 
 
 class AbortRequest(Fields):
@@ -264,6 +271,6 @@ def _overlaid(params: Any, over: dict[str, Any]) -> Any:
     return (params or {}) | over if isinstance(params, dict | None) else params
 
 
-def _as_url(image: str) -> str:
-    """Return the image as a URL. Bare base64 is told from one by having no colon."""
-    return image if ":" in image[:16] else f"data:;base64,{image}"
+def _as_url(file: str) -> str:
+    """Return the file as a URL. Bare base64 is told from one by having no colon."""
+    return file if ":" in file[:16] else f"data:;base64,{file}"

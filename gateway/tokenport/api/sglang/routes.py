@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tokenport.api.common.constraints import check_grammar, convert_gbnf, with_grammar
 from tokenport.api.common.examples import PROMPT
-from tokenport.api.common.image_inputs import read_images
+from tokenport.api.common.media_inputs import check_fields, read_media
 from tokenport.api.http.context import RequestContext
 from tokenport.api.http.json_writer import lazy_list
 from tokenport.api.http.responses import EventStream
@@ -17,12 +17,12 @@ from tokenport.api.sglang.requests import AbortRequest, GenerateRequest, PromptI
 from tokenport.errors import ApiError
 from tokenport.generation.abort import AbortHandle, AbortScope
 from tokenport.generation.generate import collect, generate
-from tokenport.generation.inputs.prompts import expand_images, id_prompt, text_prompt
+from tokenport.generation.inputs.prompts import id_prompt, media_prompt, text_prompt
 from tokenport.generation.limits import check_alternatives, check_entries, check_sequences
 from tokenport.generation.merge import Batches, gather_or_cancel, merge
 from tokenport.generation.plan import OutputOptions, Plan
 from tokenport.generation.prepare import ResolvedFields, prepare, resolve_fields
-from tokenport.media.images import InputImage
+from tokenport.media.kinds import InputMedia
 from tokenport.models.model import Model
 from tokenport.models.target import Target, find_lora
 from tokenport.routing.lease import Lease
@@ -127,9 +127,8 @@ async def _plans(
 ) -> list[Plan]:
     model, state = target.model, context.state
     outputs = [_output_options(context, target, request, item) for item in items]
-    images = await read_images(
-        model, [(item.images, item.sampling) for item in items], state.config, "image_data"
-    )
+    prompts = [(item.media, item.sampling.candidates) for item in items]
+    media = await read_media(model, prompts, state.config)
 
     # Prompts that share their sampling_params share all that is made of them.
     distinct = {id(item.sampling): item.sampling for item in items}
@@ -142,14 +141,14 @@ async def _plans(
         }
         resolved = {key: resolve_fields(model, each) for key, each in distinct.items()}
         plans = []
-        for item, output, own in zip(items, outputs, images, strict=True):
+        for item, output, own in zip(items, outputs, media, strict=True):
             shared = grammars[id(item.sampling)]
             output = replace(output, grammar=shared.grammar, schemas=shared.schemas)
             plans.append(_plan(model, item, output, own, resolved[id(item.sampling)]))
         session = context.resources.session
         return [session.recorded(target, each) for each in plans] if session else plans
 
-    blocks = any(images) or any(item.sampling.structure for item in items)
+    blocks = any(media) or any(item.sampling.structure for item in items)
     plans = await context.preprocess(model, work, sum(each.sampling.n for each in items), blocks)
     checked = {id(plan.output.grammar): plan for plan in plans}
     checkers = {key: (await check_grammar(x, state.grammars)).checker for key, x in checked.items()}
@@ -163,9 +162,7 @@ def _output_options(
     target.model.check_ids(item.chosen_ids, "token_ids_logprob")
     if request.stream and item.sampling.keeps_the_best:
         raise ApiError("best_of cannot be streamed.", "sampling_params.best_of")
-    if item.images and item.score_from >= 0:
-        message = "logprob_start_len cannot go with images."
-        raise ApiError(message, "logprob_start_len", code="unsupported_parameter")
+    check_fields(item.sampling, item.media)
     lora = target.lora
     if item.lora is not None:
         context.resources.acquire_lora(lora := find_lora(target.deployment, item.lora, "lora_path"))
@@ -191,15 +188,16 @@ def _plan(
     model: Model,
     item: PromptItem,
     output: OutputOptions,
-    images: list[InputImage],
+    media: list[InputMedia],
     resolved: ResolvedFields,
 ) -> Plan:
-    if isinstance(item.prompt, list):
+    if media:
+        prompt = media_prompt(model, item.prompt, media, item.param)
+    elif isinstance(item.prompt, list):
         prompt = id_prompt(model, item.prompt, item.param)
     else:
         text, must_fit = Text(item.prompt), item.sampling.truncate_prompt_tokens is None
         prompt = text_prompt(model, text, item.param, True, offsets=False, must_fit=must_fit)
-    prompt = expand_images(model, prompt, images)
     plan = prepare(model, [prompt], item.sampling, output, _DEFAULT_MAX_TOKENS, resolved)
     if item.score_from >= (length := len(plan.prompts[0].ids)):
         message = f"logprob_start_len is {item.score_from}, but {item.param} has {length} tokens."

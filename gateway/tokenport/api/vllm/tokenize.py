@@ -4,7 +4,8 @@ from fastapi import APIRouter
 from msgspec import UNSET, Struct, UnsetType
 
 from tokenport.api.common.examples import PROMPT, QUESTION
-from tokenport.api.common.messages import Messages, conversation
+from tokenport.api.common.media_inputs import read_media
+from tokenport.api.common.messages import Messages, conversation, media_sources
 from tokenport.api.common.request_fields import (
     ModelRequest,
     PromptOrMessages,
@@ -14,7 +15,14 @@ from tokenport.api.http.context import RequestContext
 from tokenport.api.http.route import GatewayRoute, examples
 from tokenport.errors import over_limit
 from tokenport.generation.inputs.conversations import ConversationEncoder
-from tokenport.generation.inputs.prompts import check_text_tokens, encode
+from tokenport.generation.inputs.prompts import (
+    Prompt,
+    chat_with_media,
+    check_text_tokens,
+    encode,
+    expand_media,
+)
+from tokenport.media.kinds import InputMedia
 from tokenport.models.model import Model
 from tokenport.params.field_types import TokenIds
 from tokenport.text.tokenizer.base import Text
@@ -52,7 +60,11 @@ class Detokenized(Struct):
 async def tokenize(context: RequestContext, request: TokenizeRequest) -> Tokenized:
     """Give the token ids that a prompt or a conversation becomes."""
     model = (await context.resources.acquire_model(request.model, task=None)).model
-    return await context.preprocess(model, lambda: _tokenize(model, request))
+    prompts = [(media_sources(request.messages or []), 1)]
+    (media,) = await read_media(model, prompts, context.state.config)
+    return await context.preprocess(
+        model, lambda: _tokenize(model, request, media), blocks=bool(media)
+    )
 
 
 @router.post("/detokenize", openapi_extra=examples(ids={"tokens": [504, 3575]}))
@@ -62,14 +74,15 @@ async def detokenize(context: RequestContext, request: DetokenizeRequest) -> Det
     return await context.preprocess(model, lambda: _decode(model, request))
 
 
-def _tokenize(model: Model, request: TokenizeRequest) -> Tokenized:
+def _tokenize(model: Model, request: TokenizeRequest, media: list[InputMedia]) -> Tokenized:
     if request.messages is None:
         ids = encode(model, Text(request.prompt or ""), "prompt", spans=False, must_fit=False).ids
     else:
         chat = conversation(model, request.messages, request.chat_template_kwargs, request.tools)
-        ids = (
-            ConversationEncoder(model, chat, "messages", must_fit=False).tokens(request.ending).ids
-        )
+        chat = chat_with_media(model, chat, media)
+        tokens = ConversationEncoder(model, chat, "messages", must_fit=False).tokens(request.ending)
+        ids = expand_media(Prompt(tokens.ids, "messages"), media).ids
+        check_text_tokens(model, len(ids), "messages")
     tokenizer = model.tokenizer
     if request.adds_special_tokens:
         ids = tokenizer.missing_prefix_ids(ids) + ids + tokenizer.suffix_ids

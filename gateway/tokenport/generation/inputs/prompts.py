@@ -1,11 +1,15 @@
 """Turns what a caller sent into token ids that are known to fit the model."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tokenport.errors import ApiError, PromptTooLong, over_limit
-from tokenport.media.images import InputImage
+from tokenport.media import placeholders
+from tokenport.media.kinds import InputMedia
 from tokenport.models.model import Model
 from tokenport.text.budget import charge_budget
+from tokenport.text.chat.media_parts import MediaStandIn, with_stand_ins
+from tokenport.text.chat.renderer import ChatInput
 from tokenport.text.tokenizer.base import Encoding, Text
 from tokenport_adapters.protocol import Media
 
@@ -54,11 +58,37 @@ def _special_tokens_around(
     return before if before or ids or after else [start_token(model, param)], after
 
 
-def expand_images(model: Model, prompt: Prompt, images: list[InputImage]) -> Prompt:
-    if not images:
+def chat_with_media(model: Model, chat: ChatInput, media: list[InputMedia]) -> ChatInput:
+    """Return a chat whose prompt will have a marker for each input, for `expand_media`."""
+    if not media:
+        return chat
+    spell = model.vocabulary.token_string
+    stand_ins = [
+        MediaStandIn(number, each.expansion.placeholder, placeholders.marked_text(each, spell))
+        for number, each in enumerate(media)
+    ]
+    return replace(chat, messages=with_stand_ins(chat.messages, stand_ins), has_media=True)
+
+
+def expand_media(prompt: Prompt, media: list[InputMedia]) -> Prompt:
+    if not media:
         return prompt
-    ids, media = model.images.expand(prompt.ids, images, prompt.param)
-    return Prompt(ids, prompt.param, media=media)
+    charge_budget()
+    ids, placed = placeholders.expand(prompt.ids, media, prompt.param)
+    return Prompt(ids, prompt.param, media=placed)
+
+
+def media_prompt(
+    model: Model, given: str | list[int], media: list[InputMedia], param: str
+) -> Prompt:
+    """Return the prompt of a text or of ids in which the caller has placed the media."""
+    if isinstance(given, list):
+        encode_text = model.tokenizer.encode_continuation
+        ids, media = placeholders.mark_ids(given, media, encode_text, param)
+        return expand_media(Prompt(ids, param), media)
+    text, media = placeholders.mark_text(given, media, model.vocabulary.token_string, param)
+    prompt = text_prompt(model, Text(text), param, True, offsets=False, must_fit=True)
+    return expand_media(prompt, media)
 
 
 def id_prompt(model: Model, ids: list[int], param: str) -> Prompt:

@@ -1,21 +1,25 @@
 """Turns what a caller wants scored into ids, and a mask over those that count."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tokenport.errors import ApiError
 from tokenport.generation.inputs.conversations import ConversationEncoder
 from tokenport.generation.inputs.prompts import (
+    Prompt,
     chat_prompt,
     check_fits,
     check_size,
     encode,
+    expand_media,
     id_prompt,
     start_token,
     text_prompt,
 )
+from tokenport.media.kinds import InputMedia
 from tokenport.models.model import Model
 from tokenport.text.chat.renderer import ChatInput
 from tokenport.text.tokenizer.base import Text
+from tokenport_adapters.protocol import Media
 
 TextOrIds = str | list[int]
 
@@ -30,12 +34,15 @@ class ScoringInput:
     """The first position to score, unless the caller names another."""
     encoder_length: int = 0
     """The number of leading ids that are an encoder's input."""
+    media: tuple[Media, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class ScoringInputBuilder:
     model: Model
     add_special: bool
+    _shared: dict[object, tuple[Media, ...]] = field(default_factory=dict)
+    """The placed media so far. Equal ones are one object, and so go to a local engine once."""
 
     def whole(self, context: TextOrIds | ChatInput, param: str) -> ScoringInput:
         if self.model.decoder_start is not None:
@@ -67,6 +74,22 @@ class ScoringInputBuilder:
             return self._encoder_decoder_input(context, param, after)
         check_fits(self.model, before + after, both)
         return ScoringInput(before + after, [0] * len(before) + [1] * len(after), len(before))
+
+    def with_media(
+        self, scored: ScoringInput, media: list[InputMedia], param: str, is_continued: bool
+    ) -> ScoringInput:
+        """Expand the markers in an input's conversation. The media's tokens never count."""
+        if not media:
+            return scored
+        split = scored.start if is_continued else len(scored.ids)
+        prompt = expand_media(Prompt(scored.ids[:split], param), media)
+        ids, mask = prompt.ids + scored.ids[split:], list(scored.mask)
+        check_fits(self.model, ids, param)
+        for each in prompt.media:
+            mask[each.start : each.start + 1] = [0] * (each.end - each.start)
+        key = tuple((each.digest, each.start) for each in prompt.media)
+        start = len(prompt.ids) if is_continued else scored.start
+        return ScoringInput(ids, mask, start, media=self._shared.setdefault(key, prompt.media))
 
     def _encoder_decoder_input(
         self, context: TextOrIds | ChatInput, param: str, output: list[int]

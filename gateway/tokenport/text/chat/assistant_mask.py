@@ -63,6 +63,8 @@ class AssistantTurns:
         Return None unless the template copies it there once, unchanged.
         """
         content, mark = self._conversation.messages[index]["content"], new_mark()
+        if not isinstance(content, str):
+            return None
         core = content.strip()
         marked = content.replace(core, f"{mark}{core}{mark}", 1)
         text = self._render(self._conversation.with_content(index, marked), self._prompted)

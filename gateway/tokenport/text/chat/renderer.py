@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from tokenport.errors import ApiError, shorten
 from tokenport.formats.descriptions import ToolFormat
 from tokenport.text.chat.history import HistoryAdapter
+from tokenport.text.chat.media_parts import render_with_media
 from tokenport.text.chat.skeleton import Skeleton, shape_of
 from tokenport.text.chat.template import ChatTemplate, Message
 from tokenport.text.tokenizer.base import Text
@@ -22,7 +23,7 @@ class ChatInput(Struct, frozen=True):
     """The input of a chat template: messages, tools and further variables."""
 
     messages: list[Message]
-    """The messages. Each has `role` and `content`: a string, or parts if it has an image."""
+    """The messages. Each has `role` and `content`: a string, or parts if it has media."""
     tools: list[dict[str, Any]] | None = None
     variables: Mapping[str, Any] = {}
     """The request's `chat_template_kwargs`."""
@@ -37,6 +38,8 @@ class ChatInput(Struct, frozen=True):
     """Each message's place in the request, for a dialect that lists them in another way."""
     unweighted: frozenset[int] = frozenset()
     """The indexes of the messages that are left out of a scored conversation's mask."""
+    has_media: bool = False
+    """Whether the messages' images, sounds and videos have their `MediaStandIn`s."""
 
     def place(self, index: int, param: str) -> str:
         return self.places[index] if self.places else f"{param}[{index}]"
@@ -132,7 +135,7 @@ class ChatRenderer:
         end = new_mark()
         content = conversation.messages[-1]["content"]
         if not isinstance(content, str):
-            raise ApiError("A message with an image cannot be continued.", "continue_final_message")
+            raise ApiError("A message with media cannot be continued.", "continue_final_message")
         # The space shows whether the template trims: if so, it would have trimmed the content.
         escaped = self.escaped(conversation.with_content(-1, f"{content}{end} "))
         marked, mark = self._render(escaped, False), escaped.mark
@@ -154,6 +157,8 @@ class ChatRenderer:
     def _apply(self, template: ChatTemplate, chat: ChatInput, add_generation_prompt: bool) -> str:
         messages = self._adapters[template].adapt(chat.messages, chat.tools, chat.sampled)
         variables = {**chat.variables, "tools": chat.tools}
+        if chat.has_media:
+            return render_with_media(template, messages, add_generation_prompt, variables)
         return template.render(messages, add_generation_prompt, variables)
 
     def _escape(self, value: Any, mark: str) -> Any:

@@ -9,6 +9,8 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
+import numpy as np
+
 from tokenport_adapters.local.runner import Capacity, RunnerLoras, TokenChunk
 from tokenport_adapters.local.sampling.arrays import Array, array_module
 from tokenport_adapters.local.transformers.batching.kv_blocks import (
@@ -97,7 +99,8 @@ class BatchedRunner:
         for index, (chunk, end) in enumerate(zip(batch, ends, strict=True)):
             length, state = chunk.start + len(chunk.tokens), RecurrentState(block.states, index)
             start = block.end - width + end - length
-            self._rows[chunk.slot] = BlockRow(block, index, start, length, state)
+            shift = self._model.position_shift if chunk.media else self._position_shift(chunk)
+            self._rows[chunk.slot] = BlockRow(block, index, start, length, state, shift)
             logits[chunk.slot].append(output[index, end - chunk.num_logits - first : end - first])
             own = slice(end - len(chunk.tokens), end)
             if chunk.wants_states:
@@ -123,7 +126,8 @@ class BatchedRunner:
         ids, positions, mask = self._rules.lay_out(batch, past, width)
         inputs = {"attention_mask": mask}
         if self._model.takes_positions:
-            inputs["position_ids"] = positions
+            shifts = np.array([self._position_shift(chunk) for chunk in batch])
+            inputs["position_ids"] = positions + shifts[:, None]
         wants = any(each.wants_states for each in batch), any(each.wants_experts for each in batch)
         logits, cache = self._model.forward(ids, cache, last, batch[0].media, *wants, **inputs)
         grown = KVBlock.of(self._layout, cache, len(batch), past + width)
@@ -135,6 +139,9 @@ class BatchedRunner:
                 view.copy_(result)
         block.end += width
         return for_sampler(logits), block
+
+    def _position_shift(self, chunk: TokenChunk) -> int:
+        return self._rows[chunk.slot].position_shift if chunk.start else 0
 
     def _block_for(self, batch: list[TokenChunk], past: int, new: int) -> KVBlock | None:
         """Return the block that most of the batch can grow in, or else a new one.

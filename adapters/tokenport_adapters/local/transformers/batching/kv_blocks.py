@@ -3,7 +3,7 @@
 They have spare room, so that a step or a new sequence copies only its own tokens.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from tokenport_adapters.local.transformers.cache_layers import CacheLayout
@@ -90,6 +90,8 @@ class BlockRow:
     start: int
     length: int
     state: RecurrentState
+    position_shift: int = 0
+    """How far a new token's position is from its index, as after an image in Qwen2-VL."""
 
     @property
     def end(self) -> int:
@@ -108,4 +110,4 @@ class BlockRow:
         ]
         # It has no room for states, and no spare column, so it is never used in place.
         block = KVBlock(self.block.layout, tensors, [], 1, self.length, self.length)
-        return BlockRow(block, 0, 0, self.length, self.state)
+        return replace(self, block=block, index=0, start=0)

@@ -1,17 +1,13 @@
 """Gathers a conversation's items or blocks into the messages that a chat would have."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-from tokenport.api.common.messages import ContentPart, FunctionCall, ImageUrl, Message, ToolCall
+from tokenport.api.common.content_parts import ContentPart, ImageUrl
+from tokenport.api.common.messages import FunctionCall, Message, ToolCall
 from tokenport.generation.inputs.carried_ids import CarriedIds
+from tokenport.media.kinds import MediaSource
 
-
-class PlacedImage(NamedTuple):
-    place: str
-    url: str
-
-
-Content = list[str | PlacedImage]
+Content = list[str | MediaSource]
 
 
 class _OpenTurn:
@@ -30,7 +26,7 @@ class MessageList:
     def __init__(self) -> None:
         self.messages: list[Message] = []
         self.places: list[str] = []
-        self.image_urls: dict[str, str] = {}
+        self.media: list[MediaSource] = []
         self.carried: dict[int, CarriedIds] = {}
         self._turn: _OpenTurn | None = None
 
@@ -42,7 +38,7 @@ class MessageList:
         call_id: str | None = None,
     ) -> None:
         self.end_turn()
-        self.image_urls.update(each for each in content if isinstance(each, PlacedImage))
+        self.media += [each for each in content if isinstance(each, MediaSource)]
         self._append(Message(role=role, content=_written(content), tool_call_id=call_id), place)
 
     def add_text(self, text: str, place: str) -> None:

@@ -77,7 +77,7 @@ class Translation:
             fields=request,
             constraints=constraints,
             messages=history.messages,
-            image_urls=history.image_urls,
+            media=history.media,
             variables=self._variables | request.chat_template_kwargs,
             ending=ending,
             output=OutputOptions(logprobs, ids=request.return_token_ids, stream=request.stream),

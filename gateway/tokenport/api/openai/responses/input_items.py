@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from tokenport.api.common.agents.agent_fields import MOST_ITEMS, by_type
+from tokenport.api.common.content_parts import ImageDetail
 from tokenport.api.openai.responses.response_tools import OfferedTools
 from tokenport.params.field_types import Ignored, TokenIds, empty
 from tokenport.params.validation import Fields, refusal
@@ -37,7 +38,7 @@ class ImagePart(_Part):
     type: Literal["input_image"]
     image_url: str
     """A `data:` URL, or one on a host that the config lists."""
-    detail: Literal["auto", "high"] = "auto"
+    detail: ImageDetail = "auto"
 
 
 class ThoughtPart(Fields):

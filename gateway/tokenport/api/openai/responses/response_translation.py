@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from tokenport.api.common.agents.message_list import Content, PlacedImage
+from tokenport.api.common.agents.message_list import Content
 from tokenport.api.common.agents.translation import Translation
 from tokenport.api.http.body import validate_body
 from tokenport.api.openai.responses import input_items as items
 from tokenport.api.openai.responses.requests import ResponsesRequest, TextFormat
 from tokenport.api.openai.responses.tool_table import ResponseConstraints, ToolTable, flat_name
+from tokenport.media.kinds import MediaSource
 from tokenport.models.model import Model
 from tokenport.text.grammar.text_input import INPUT
 
@@ -86,7 +87,7 @@ def _content(given: str | items.Parts, place: str) -> Content:
     if isinstance(given, str):
         return [given]
     return [
-        PlacedImage(f"{place}[{at}].image_url", part.image_url)
+        MediaSource("image", part.image_url, f"{place}[{at}].image_url", part.detail == "low")
         if isinstance(part, items.ImagePart)
         else part.text
         for at, part in enumerate(given)

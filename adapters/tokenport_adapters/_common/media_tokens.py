@@ -1,0 +1,110 @@
+"""A child process that asks a model's processor which tokens and frames it takes for an input.
+
+It runs outside the gateway's process because transformers imports torch.
+"""
+
+import json
+import os
+import sys
+from collections import Counter
+from contextlib import suppress
+from io import BytesIO
+from typing import get_args
+
+from PIL import Image
+
+from tokenport_adapters._common.child_process import Channel
+from tokenport_adapters._common.media_processor import MediaProcessor
+from tokenport_adapters._common.media_questions import (
+    Expansion,
+    FramesQuestion,
+    MediaQuestion,
+    ProcessorCall,
+    ProcessorFacts,
+    ProcessorRefusal,
+    TokensQuestion,
+)
+from tokenport_adapters.protocol import Media, MediaKind
+
+
+def main() -> None:
+    channel, processor = Channel.to_parent(), None
+    channel.send(None)
+    while True:
+        call = channel.receive(ProcessorCall)
+        try:
+            if processor is None:
+                processor = MediaProcessor(call.source, call.options, revision=call.revision)
+            answer = _answer(processor, call.question)
+        except Exception as error:
+            print(f"the model's processor failed: {error!r}", file=sys.stderr)
+            answer = ProcessorRefusal(str(error), is_of_input=processor is not None)
+        channel.send(answer)
+
+
+def _answer(processor: MediaProcessor, question: MediaQuestion) -> object:
+    if isinstance(question, FramesQuestion):
+        return processor.choose_frames(question.video)
+    if isinstance(question, TokensQuestion):
+        return _expansion(processor, question)
+    kinds = tuple(kind for kind in get_args(MediaKind) if processor.token(kind))
+    if "audio" not in kinds:
+        return ProcessorFacts(kinds)
+    rate = processor.features.sampling_rate  # type: ignore[union-attr]
+    return ProcessorFacts(kinds, rate, _max_samples(processor))
+
+
+def _max_samples(processor: MediaProcessor) -> int | None:
+    """Return the length of the processor's window, if it silently drops what comes after."""
+    if not (window := getattr(processor.features, "n_samples", None)):
+        return None
+    once, twice = (_ids(processor, TokensQuestion("audio", samples=window * n), "") for n in (1, 2))
+    return window if once == twice else None
+
+
+def _expansion(processor: MediaProcessor, question: TokensQuestion) -> Expansion:
+    changes = processor.low_detail_options() if question.is_low_detail else {}
+    options, tokenizer = json.dumps(changes) if changes else "", processor.tokenizer
+    ids, added = _ids(processor, question, options), tokenizer.added_tokens_decoder
+    own = tokenizer.get_vocab().get(processor.token(question.kind))
+    controls = [at for at, x in enumerate(ids) if x == own or (x in added and added[x].special)]
+    if not controls:
+        raise ValueError("it is too short to make any token")
+    start, end = controls[0], controls[-1] + 1
+    soft = _soft_token([ids[at] for at in controls], own)
+    placeholder = processor.placeholder(question.kind)
+    written = [soft] if own is None else tokenizer.encode(placeholder, add_special_tokens=False)
+    return Expansion(
+        placeholder,
+        tuple(written),
+        soft if own is None else own,
+        tokenizer.decode(ids[:start], clean_up_tokenization_spaces=False),
+        tuple(ids[start:end]),
+        tokenizer.decode(ids[end:], clean_up_tokenization_spaces=False),
+        soft,
+        options,
+    )
+
+
+def _soft_token(controls: list[int], own: int | None) -> int:
+    counts = Counter(controls)
+    return max(counts, key=lambda token: (counts[token], token == own))
+
+
+def _ids(processor: MediaProcessor, question: TokensQuestion, options: str) -> list[int]:
+    """Return the ids that the processor makes of a blank input of the question's size."""
+    if video := question.video:
+        data = bytes(len(video.indices) * video.height * video.width * 3)
+    elif question.kind == "audio":
+        data = bytes(4 * question.samples)
+    else:
+        Image.new("RGB", question.size).save(buffer := BytesIO(), "BMP")
+        data = buffer.getvalue()
+    blank = Media(question.kind, "", data, "", 0, 0, 0, video=video, options=options)
+    return list(map(int, processor([blank])["input_ids"][0]))
+
+
+if __name__ == "__main__":
+    with suppress(ConnectionError):
+        main()
+    os._exit(0)
