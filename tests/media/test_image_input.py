@@ -10,6 +10,7 @@ from io import BytesIO
 import pytest
 from PIL import Image
 
+from tests.support import videos
 from tests.support.dialects import MESSAGES, RESPONSES
 from tests.support.engines.scripted import scripted_gateway
 from tests.support.http import CHAT, LOGPROBS, user
@@ -18,6 +19,7 @@ from tests.support.parts import VLM, hub_model
 from tokenport.config.schema import Limits
 from tokenport.media.images import read_image
 
+FIRST = "messages[0].content[0]"
 PNG = encoded(painted("red"))
 
 
@@ -113,6 +115,7 @@ def test_responses_and_messages_take_images_as_chat_does(served):
         ("file://{file}", "data: URL"),
         ("{file}", "data: URL"),
         ("data:image/png,abc", "base64"),
+        ("data:image/png;base64,", "is empty"),
         ("data:image/png;base64,a!b", "base64"),
         (data_url(b"<svg/>"), "not a PNG"),
         (data_url(encoded(painted("red"), "TIFF")), "not a PNG"),
@@ -145,11 +148,24 @@ def test_what_cannot_go_with_an_image_is_refused(served, scripted):
     assert "max_images" in gateway.refused(CHAT, messages=about(*[data_url(PNG)] * 3))["message"]
     assert "choices" in gateway.refused(CHAT, messages=one, n=2000)["message"]
     assert gateway.refused(CHAT, messages=one, max_tokens=200)["code"] == "context_length_exceeded"
-    assert gateway.refused(CHAT, messages=one, prompt_logprobs=0)["param"] == "prompt_logprobs"
-    assert "Only /v1/chat" in gateway.refused(LOGPROBS, messages=one)["message"]
+    assert "truncate" in gateway.refused(CHAT, messages=one, truncate_prompt_tokens=9)["param"]
     assert "takes no images" in scripted.refused(CHAT, messages=one)["message"]
-    for kind in ("input_audio", "video_url"):
-        assert kind in gateway.refused(CHAT, messages=user([{"type": kind, kind: {}}]))["message"]
+    assert "takes no images" in scripted.refused(LOGPROBS, messages=one)["message"]
+    for kind, data in (("audio_url", b"RIFF"), ("video_url", videos.encoded(videos.moving(4)))):
+        error = gateway.refused(CHAT, messages=user([videos.part(kind, data)]))
+        assert (error["param"], "takes no" in error["message"]) == (f"{FIRST}.{kind}", True)
+
+
+def test_low_detail_shrinks_an_image_and_every_other_keeps_it(served):
+    gateway, url = served[0], data_url(painted("red", (1200, 600)))
+    sizes = {"low": (512, 256), **dict.fromkeys(("auto", "high", "original"), (1200, 600))}
+    for detail, size in sizes.items():
+        chat = {"type": "image_url", "image_url": {"url": url, "detail": detail}}
+        gateway.chat(user([chat]), max_tokens=1)
+        item = {"type": "input_image", "image_url": url, "detail": detail}
+        gateway.post(RESPONSES, input=user([item]), max_tokens=1)
+        seen = [Image.open(BytesIO(job.media[0].data)).size for job in gateway.engine.jobs[-2:]]
+        assert seen == [size, size]
 
 
 def test_every_engine_is_given_an_upright_opaque_image():

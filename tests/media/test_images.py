@@ -9,7 +9,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from tests.support.engines.servers import vllm_server
 from tests.support.gateway import serving
-from tests.support.http import CHAT, joined, user
+from tests.support.http import CHAT, LOGPROBS, joined, user
 from tests.support.images import about, data_url, painted
 from tests.support.parts import VLM, hub_model
 from tests.support.references.answer_cache import remembered
@@ -29,14 +29,25 @@ def expected(*colours, options=OPTIONS, size=(96, 64), question=QUESTION, count=
     return generated(hub_model(VLM), colours, options, size, question, count)
 
 
-@remembered
-def generated(folder, colours, options, size, question, count):
+def model_and_inputs(folder, colours, options, size, question):
     processor = AutoProcessor.from_pretrained(folder)
     model = AutoModelForImageTextToText.from_pretrained(folder, dtype="float32")
     parts = [*({"type": "image"} for _ in colours), {"type": "text", "text": question}]
     text = processor.apply_chat_template(user(parts), add_generation_prompt=True)
     images = [[painted(colour, size) for colour in colours]]
-    inputs = processor(text=text, images=images, return_tensors="pt", **options)
+    return model, processor(text=text, images=images, return_tensors="pt", **options)
+
+
+@remembered
+def prompt_scores(folder, colour):
+    model, inputs = model_and_inputs(folder, [colour], OPTIONS, (96, 64), QUESTION)
+    logprobs, ids = model(**inputs).logits[0].detach().log_softmax(-1), inputs["input_ids"][0]
+    return logprobs[torch.arange(len(ids) - 1), ids[1:]]
+
+
+@remembered
+def generated(folder, colours, options, size, question, count):
+    model, inputs = model_and_inputs(folder, colours, options, size, question)
     wanted = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     output = model.generate(**inputs, max_new_tokens=count, **wanted)
     prompt = inputs["input_ids"][0].tolist()
@@ -96,6 +107,32 @@ def test_an_image_goes_with_a_stream_and_a_grammar_and_text_alone_works_too(gate
     choice = joined(gateway.stream(CHAT, messages=asking("blue"), **choices, **fields))
     assert choice["message"]["content"] == " Blue."
     assert gateway.chat(user("Is <image> a word?"), **fields)["message"]["content"]
+
+
+@pytest.mark.parametrize("replica", ["transformers", "vllm"])
+def test_a_prompt_with_an_image_is_scored_as_a_forward_pass_scores_it(gateway, replica):
+    prompt, ids, logprobs = expected("red")
+    fields = {"model": f"whole@{replica}", "messages": asking("red"), "top_logprobs": 2}
+    (result,) = gateway.score(continuations=[ids[:-1]], start=1, next=3, **fields)
+    assert result["token_ids"] == prompt + ids[:-1]
+    assert_close(result["logprobs"][1 : len(prompt)], prompt_scores(hub_model(VLM), "red"))
+    assert_close(result["logprobs"][len(prompt) :], logprobs.max(-1).values[:-1])
+    assert_close([each["logprob"] for each in result["next"]], logprobs[-1].topk(3).values)
+    choices = {"structured_outputs": {"choice": [" Red.", " Blue."]}, **GREEDY}
+    first = gateway.chat(**fields, **choices)["logprobs"]["content"][0]
+    assert_close([each["logprob"] for each in first["top_logprobs"]], logprobs[0].topk(2).values)
+
+
+def test_low_detail_takes_one_tile_and_vllm_refuses_what_it_would_get_wrong(gateway):
+    messages = asking("red")
+    messages[0]["content"][0]["image_url"]["detail"] = "low"
+    reply = gateway.post(CHAT, model="split@transformers", messages=messages, **GREEDY)
+    prompt, ids, _ = expected("red", options=IN_TWO_TILES | OPTIONS)
+    assert (reply["prompt_token_ids"], reply["choices"][0]["token_ids"]) == (prompt, ids)
+    assert "detail: low" in gateway.refused(CHAT, model="split@vllm", messages=messages)["message"]
+    assert gateway.post(CHAT, model="whole@vllm", messages=messages, max_tokens=1)
+    error = gateway.refused(LOGPROBS, 502, model="split@vllm", messages=asking("red"))
+    assert "--mm-processor-kwargs" in error["message"]
 
 
 def test_a_split_image_matches_too_and_a_server_that_splits_otherwise_is_caught(gateway):

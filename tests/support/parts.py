@@ -19,6 +19,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 GRANITE = "ibm-granite/granite-4.0-350m"
 VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+VIDEO_VLM = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 T5 = "google/flan-t5-small"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 ROOT = Path(__file__).parents[2]

@@ -68,8 +68,9 @@ def _expansion(processor: MediaProcessor, question: TokensQuestion) -> Expansion
     ids, added = _ids(processor, question, options), tokenizer.added_tokens_decoder
     own = tokenizer.get_vocab().get(processor.token(question.kind))
     controls = [at for at, x in enumerate(ids) if x == own or (x in added and added[x].special)]
-    if not controls:
-        raise ValueError("it is too short to make any token")
+    # Qwen2-Audio takes a lone token for a placeholder that has yet to be expanded.
+    if len(controls) < (2 if question.kind == "audio" else 1):
+        raise ValueError("it is too short")
     start, end = controls[0], controls[-1] + 1
     soft = _soft_token([ids[at] for at in controls], own)
     placeholder = processor.placeholder(question.kind)

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from tests.support.references.weights import (
 )
 from tokenport_adapters.errors import EngineUnavailable, LoadError
 from tokenport_adapters.local.llamacpp.tokenizer_process import GgufTokenizerProcess
+from tokenport_adapters.local.transformers.multimodal import MediaReader
 from tokenport_adapters.protocol import Job, Media, Pooling
 from tokenport_adapters.registry import ReplicaSpec
 from tokenport_adapters.updates import Files
@@ -149,10 +151,12 @@ def test_a_vision_model_reads_images_by_the_processor_that_it_started_with(tmp_p
     folder = shutil.copytree(source, tmp_path / "model", ignore=skip)
     spec = ReplicaSpec("a", str(folder), processor_options={"do_image_splitting": False})
     media = (Media("image", "image/png", encoded(painted("red")), "", 0, 0, 1),)
-    expected, reader = ImageReader(spec, {})(media)["pixel_values"], ImageReader(spec, {})
+    module = SimpleNamespace(forward=lambda pixel_values: None, base_model=None)
+    reader = MediaReader(module, spec, {})
+    expected = MediaReader(module, spec, {})(media, [0])[0]["pixel_values"]
     file = folder / "preprocessor_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"image_mean": [0, 0, 0]}))
-    assert torch.equal(reader(media)["pixel_values"], expected)
+    assert torch.equal(reader(media, [0])[0]["pixel_values"], expected)
 
 
 def test_a_restarted_gguf_tokenizer_keeps_its_vocabulary(tmp_path):
