@@ -33,7 +33,7 @@ def gateway():
 
 
 def last_job(gateway, model):
-    return gateway.app.state.gateway.models.deployments[model].pool.replicas[0].engine.jobs[-1]
+    return gateway.state.models.deployments[model].pool.replicas[0].engine.jobs[-1]
 
 
 def wav(seconds):
@@ -109,6 +109,17 @@ def test_a_requests_media_are_limited_together(gateway):
     assert "image_hosts" in cause(SIGHT, {"type": "video_url", "video_url": {"url": gateway.url}})
 
 
+def test_the_same_frames_at_another_speed_are_another_video_to_the_caches(gateway):
+    def taken(fps):
+        data = videos.encoded(moving(1), fps, "avi", "mjpeg")
+        gateway.chat(user([part("video_url", data)]), model=SIGHT, max_tokens=1)
+        return last_job(gateway, SIGHT)
+
+    slow, fast = taken(5), taken(10)
+    assert (slow.prompt, slow.media[0].data) == (fast.prompt, fast.media[0].data)
+    assert slow.cache_key != fast.cache_key
+
+
 def test_a_users_text_stays_text_although_the_placeholder_is_no_control_token(gateway):
     messages = cases.asking(["Is <video> or <image> a tag?", "red.mp4"])
     tokens = gateway.post("/tokenize", model=SIGHT, messages=messages)["tokens"]
@@ -134,6 +145,7 @@ def test_generate_keeps_a_callers_ids_around_the_placeholder(gateway):
 
 def test_a_session_and_sampled_ids_keep_a_videos_tokens_from_turn_to_turn(gateway):
     first, fields = cases.asking(["red.mp4", "What?"]), {"model": SIGHT, "max_tokens": 3}
+    gateway.http.post("/sessions", json={"id": "video"}).raise_for_status()
     for headers, keeps_ids in [({"x-session-id": "video"}, False), ({}, True)]:
 
         def ask(messages, headers=headers):
@@ -144,7 +156,7 @@ def test_a_session_and_sampled_ids_keep_a_videos_tokens_from_turn_to_turn(gatewa
         said, ids = reply["choices"][0]["message"]["content"], reply["choices"][0]["token_ids"]
         turn = {"role": "assistant", "content": said, **({"token_ids": ids} if keeps_ids else {})}
         later = ask([*first, turn, *cases.asking(["slow.mp4"])])["prompt_token_ids"]
-        assert later[: len(start := reply["prompt_token_ids"] + ids)] == start
+        assert later[: len(start := reply["prompt_token_ids"] + ids)] == start, headers
         assert (
             gateway.post("/detokenize", model=SIGHT, tokens=later)["prompt"].count("You are") == 2
         )

@@ -12,11 +12,16 @@ from tests.support.references.forward_pass import assert_close
 from tests.support.references.media_cases import ANSWER, COUNT, QUESTIONS, asking
 from tests.support.videos import with_video_extra
 
-pytestmark = [pytest.mark.slow, pytest.mark.large]
+pytestmark = pytest.mark.slow
 
 GREEDY = {"temperature": 0, "max_tokens": COUNT, "return_token_ids": True}
 WITH_TOPS = {**GREEDY, "logprobs": True, "top_logprobs": 3}
 REPLY = {"role": "assistant", "content": ANSWER}
+
+
+RANDOM = [name for name in QUESTIONS if name != "SmolVLM2"]
+# The real model is slow, and the random one of its architecture shows the same.
+random_only = pytest.mark.parametrize("served", RANDOM, indirect=True, scope="module")
 
 
 @pytest.fixture(scope="module", params=list(QUESTIONS))
@@ -40,12 +45,6 @@ def assert_greedy(reply, expected):
         assert_close(
             [[x["logprob"] for x in each["top_logprobs"]] for each in entries], expected["tops"]
         )
-
-
-def small(served):
-    if served[0].model == "SmolVLM2":
-        pytest.skip("the random model of its architecture shows this sooner")
-    return served
 
 
 def test_greedy_ids_and_logprobs_are_transformers_own_and_no_input_is_taken_for_another(served):
@@ -72,8 +71,9 @@ def test_a_conversations_scores_are_those_of_a_forward_pass(served):
         assert gateway.post("/tokenize", messages=asking(question))["tokens"] == expected["prompt"]
 
 
+@random_only
 def test_a_batch_with_other_media_and_with_text_gives_the_same(served):
-    gateway, pairs = small(served)
+    gateway, pairs = served
     text = {"messages": user("Count to ten."), **GREEDY, "max_tokens": 200, "ignore_eos": True}
     alone, salt = gateway.chat(**text)["token_ids"], uuid4().hex
 
@@ -88,8 +88,9 @@ def test_a_batch_with_other_media_and_with_text_gives_the_same(served):
         assert_greedy(reply, expected)
 
 
+@random_only
 def test_prompt_logprobs_and_continuations_are_scored_after_media(served):
-    gateway, pairs = small(served)
+    gateway, pairs = served
     for question, expected in pairs:
         prompt, messages = expected["prompt"], asking(question)
         reply = gateway.post(CHAT, messages=messages, prompt_logprobs=0, max_tokens=1)
@@ -104,8 +105,9 @@ def test_prompt_logprobs_and_continuations_are_scored_after_media(served):
         assert text["mask"].index(1) == len(prompt)
 
 
+@random_only
 def test_generate_takes_media_for_a_text_and_for_ids_that_have_their_tokens(served):
-    gateway, pairs = small(served)
+    gateway, pairs = served
     fields = {"sampling_params": {"temperature": 0, "max_new_tokens": COUNT}}
     for kind in ("image", "audio", "video"):
         files = [[x for x in question if cases.kind_of(x) == kind] for question, _ in pairs]
@@ -118,3 +120,33 @@ def test_generate_takes_media_for_a_text_and_for_ids_that_have_their_tokens(serv
         assert first["output_ids"] == second["output_ids"] == expected["ids"]
         scores = [entry[0] for entry in second["meta_info"]["input_token_logprobs"][1:]]
         assert_close(scores, expected["answered_scores"][: len(expected["prompt"]) - 1])
+
+
+def only(name):
+    return pytest.mark.parametrize("served", [name], indirect=True, scope="module")
+
+
+@only("smolvlm")
+def test_one_prompt_can_have_images_in_low_and_in_full_detail(served):
+    gateway, pairs = served
+    (question, expected), low = pairs[0], asking(["blue.png"])
+    low[0]["content"][0]["image_url"]["detail"] = "low"
+    full, length = [*asking(question), REPLY], len(expected["answered"])
+    alone, before, after = gateway.score(messages=[low, [*low, REPLY, *full], [*full, *low]])
+    assert 2 * len(alone["token_ids"]) < length
+    assert_close(before["logprobs"][1 : len(alone["logprobs"])], alone["logprobs"][1:])
+    assert_close(after["logprobs"][1:length], expected["answered_scores"])
+
+
+@only("qwen2_vl")
+def test_placeholders_that_the_model_would_take_for_one_are_refused(served):
+    fields = {"text": "<|image_pad|>" * 2, "image_data": [cases.as_base64("red.png")] * 2}
+    assert "between" in served[0].refused("/generate", **fields)["message"]
+
+
+@only("gemma3")
+def test_a_token_that_only_the_processor_may_write_is_refused(served):
+    text, image = "<image_soft_token><start_of_image>", cases.as_base64("red.png")
+    assert (
+        "only the model's" in served[0].refused("/generate", text=text, image_data=image)["message"]
+    )

@@ -99,6 +99,7 @@ def test_the_limits_are_checked_before_decoding(data):
     assert probe(data, max_video_seconds=2, max_image_pixels=96 * 64).total == 20
     assert "max_video_seconds" in refusal(probe, data, max_video_seconds=1.9)
     assert "max_image_pixels" in refusal(probe, data, max_image_pixels=96 * 64 - 1)
+    assert "max_image_pixels" in refusal(probe, data, max_image_pixels=100)
 
 
 def test_decoding_ends_at_its_timeout_and_when_the_client_leaves():

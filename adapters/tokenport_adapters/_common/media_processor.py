@@ -1,17 +1,15 @@
 """The one way in which a model's processor is called, for the gateway and for a local engine.
 
-It imports transformers, so only child processes may import it.
+It imports transformers as it is used, so only child processes may use it.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from io import BytesIO
 from typing import Any
 
 import numpy as np
 from PIL import Image
-from transformers import AutoProcessor
-from transformers.video_utils import VideoMetadata
 
 from tokenport_adapters.protocol import Media, MediaKind, VideoFrames
 
@@ -28,7 +26,9 @@ TILE_AXIS = 1
 class MediaProcessor:
     """A model's processor, with the `processor_options` of its config."""
 
-    def __init__(self, source: str, options: dict[str, Any], **origin: Any) -> None:
+    def __init__(self, source: str, options: Mapping[str, Any], **origin: Any) -> None:
+        from transformers import AutoProcessor
+
         self._processor = AutoProcessor.from_pretrained(source, **origin)
         self._name, self._options = type(self._processor).__name__, options
         self.tokenizer = self._processor.tokenizer
@@ -106,6 +106,8 @@ def _frames(data: bytes, video: VideoFrames) -> Any:
 
 
 def _metadata(video: VideoFrames) -> Any:
+    from transformers.video_utils import VideoMetadata
+
     return VideoMetadata(
         total_num_frames=video.total,
         fps=video.fps,

@@ -59,6 +59,8 @@ class Expansion(Struct, frozen=True, tag=True):
     soft_token: int
     """The token whose embedding the model replaces."""
     options: str
+    needs_gap: bool
+    """Whether the model would take two such inputs that touch for one."""
 
 
 class ProcessorRefusal(Struct, frozen=True, tag=True):

@@ -3,13 +3,14 @@
 It runs outside the gateway's process because transformers imports torch.
 """
 
+import gc
 import json
 import os
 import sys
 from collections import Counter
 from contextlib import suppress
 from io import BytesIO
-from typing import get_args
+from typing import Any, get_args
 
 from PIL import Image
 
@@ -34,12 +35,22 @@ def main() -> None:
         call = channel.receive(ProcessorCall)
         try:
             if processor is None:
-                processor = MediaProcessor(call.source, call.options, revision=call.revision)
+                processor = _load(call)
             answer = _answer(processor, call.question)
         except Exception as error:
             print(f"the model's processor failed: {error!r}", file=sys.stderr)
             answer = ProcessorRefusal(str(error), is_of_input=processor is not None)
         channel.send(answer)
+
+
+def _load(call: ProcessorCall) -> MediaProcessor:
+    # Collecting garbage is a third of the time that transformers takes to import its parts.
+    gc.disable()
+    try:
+        return MediaProcessor(call.source, call.options, revision=call.revision)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _answer(processor: MediaProcessor, question: MediaQuestion) -> object:
@@ -58,14 +69,15 @@ def _max_samples(processor: MediaProcessor) -> int | None:
     """Return the length of the processor's window, if it silently drops what comes after."""
     if not (window := getattr(processor.features, "n_samples", None)):
         return None
-    once, twice = (_ids(processor, TokensQuestion("audio", samples=window * n), "") for n in (1, 2))
-    return window if once == twice else None
+    once, twice = (_output(processor, TokensQuestion("audio", samples=window * n)) for n in (1, 2))
+    return window if len(once["input_ids"][0]) == len(twice["input_ids"][0]) else None
 
 
 def _expansion(processor: MediaProcessor, question: TokensQuestion) -> Expansion:
     changes = processor.low_detail_options() if question.is_low_detail else {}
     options, tokenizer = json.dumps(changes) if changes else "", processor.tokenizer
-    ids, added = _ids(processor, question, options), tokenizer.added_tokens_decoder
+    output, added = _output(processor, question, options), tokenizer.added_tokens_decoder
+    ids = list(map(int, output["input_ids"][0]))
     own = tokenizer.get_vocab().get(processor.token(question.kind))
     controls = [at for at, x in enumerate(ids) if x == own or (x in added and added[x].special)]
     # Qwen2-Audio takes a lone token for a placeholder that has yet to be expanded.
@@ -84,6 +96,7 @@ def _expansion(processor: MediaProcessor, question: TokensQuestion) -> Expansion
         tokenizer.decode(ids[end:], clean_up_tokenization_spaces=False),
         soft,
         options,
+        needs_gap="mm_token_type_ids" in output and ids[0] == soft,
     )
 
 
@@ -92,8 +105,8 @@ def _soft_token(controls: list[int], own: int | None) -> int:
     return max(counts, key=lambda token: (counts[token], token == own))
 
 
-def _ids(processor: MediaProcessor, question: TokensQuestion, options: str) -> list[int]:
-    """Return the ids that the processor makes of a blank input of the question's size."""
+def _output(processor: MediaProcessor, question: TokensQuestion, options: str = "") -> Any:
+    """Return what the processor makes of a blank input of the question's size."""
     if video := question.video:
         data = bytes(len(video.indices) * video.height * video.width * 3)
     elif question.kind == "audio":
@@ -102,7 +115,7 @@ def _ids(processor: MediaProcessor, question: TokensQuestion, options: str) -> l
         Image.new("RGB", question.size).save(buffer := BytesIO(), "BMP")
         data = buffer.getvalue()
     blank = Media(question.kind, "", data, "", 0, 0, 0, video=video, options=options)
-    return list(map(int, processor([blank])["input_ids"][0]))
+    return processor([blank])
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ def mark_ids(
     queues, packed = _by_kind(media, lambda each: each.kind).values(), _packed(ids)
     whole = [_find_in_turn(packed, [x.expansion.ids for x in own]) for own in queues]
     is_expanded = all(len(found) == len(own) for found, own in zip(whole, queues, strict=True))
-    places = []
+    places: list[tuple[tuple[int, int], InputMedia]] = []
     for own, found in zip(queues, whole, strict=True):
         if not is_expanded:
             written = own[0].expansion.placeholder_ids
@@ -84,6 +84,8 @@ def expand(
         raise _misplaced(message, param)
     prompt, placed = ids[: places[0]], []
     for each, at, end in zip(media, places, [*places[1:], len(ids)], strict=True):
+        if each.expansion.needs_gap and prompt[-1:] == [each.expansion.soft_token]:
+            raise _misplaced(f"{param} needs a token between two placeholders.", param)
         placed.append(_placed(each, len(prompt)))
         prompt += [*each.expansion.ids, *ids[at + 1 : end]]
     return prompt, tuple(placed)

@@ -21,13 +21,17 @@ from tokenport_adapters.protocol import VideoFrames
 _MAX_FPS = 240
 _CODECS = ("h264", "hevc", "vp8", "vp9", "libdav1d", "mpeg4", "mjpeg")
 # Playlists and other formats that name further files are left out, and no protocol is allowed.
-_FFMPEG_OPTIONS = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "none"}
+_FFMPEG_OPTIONS = {
+    "format_whitelist": "mov,matroska,avi",
+    "protocol_whitelist": "none",
+    "codec_whitelist": ",".join(_CODECS),
+}
 # A decoder's own size for a frame is rounded up to whole blocks.
 _DECODER_ROOM = 2
 
 
 def probe_video(data: bytes, param: str, limits: Limits) -> VideoFrames:
-    """Count a video's frames and check it against the limits, without decoding it.
+    """Count a video's frames and check it against the limits, before it is decoded.
 
     It blocks, as `decode_frames` does, so call it off the event loop.
     """
@@ -40,8 +44,10 @@ def probe_video(data: bytes, param: str, limits: Limits) -> VideoFrames:
             _check_length(float(stream.duration * stream.time_base), param, limits)
         total, seconds = _measure(file, stream, param, limits)
         fps = stream.average_rate or stream.guessed_rate
-    if not (total and width and height and (fps or seconds)):
+    if not (total and (fps or seconds)):
         raise _bad(param, "has no frames")
+    if not (width and height):
+        raise _bad(param, "has frames that are damaged, or far past limits.max_image_pixels")
     # Where frames come at uneven times, a header may give only the fastest rate.
     if not fps or (seconds and abs(total / fps - seconds) > max(seconds / 50, 2 / fps)):
         fps = total / seconds
@@ -82,10 +88,16 @@ def decode_frames(
 def _opened(
     data: bytes, param: str, limits: Limits
 ) -> Iterator[tuple[InputContainer, av.VideoStream]]:
-    # With no codec allowed, no frame is decoded while the file is probed.
-    options = {**_FFMPEG_OPTIONS, "codec_whitelist": "none"}
+    # FFmpeg looks at the first frames as it opens a file, and they may be larger than it claims.
+    bound = {"max_pixels": str(_DECODER_ROOM * limits.max_image_pixels)}
     try:
-        file = av.open(BytesIO(data), "r", container_options=options, metadata_errors="ignore")
+        file = av.open(
+            BytesIO(data),
+            "r",
+            options=bound,
+            container_options=_FFMPEG_OPTIONS,
+            metadata_errors="ignore",
+        )
     except (av.FFmpegError, OSError, ValueError):
         raise _bad(param, "is not a whole MP4, MOV, WebM, Matroska or AVI file") from None
     try:
@@ -97,8 +109,7 @@ def _opened(
             codec = streams[0].codec_context
             if codec is None or codec.name not in _CODECS:
                 raise _bad(param, "is not in H.264, H.265, VP8, VP9, AV1, MPEG-4 or Motion JPEG")
-            # A frame can be far larger than the header says.
-            codec.options = {"max_pixels": str(_DECODER_ROOM * limits.max_image_pixels)}
+            codec.options = bound
             yield file, streams[0]
     except (av.FFmpegError, OSError, ValueError) as error:
         raise _bad(param, f"is damaged: {getattr(error, 'strerror', error)}") from None

@@ -178,6 +178,15 @@ def test_scores_are_reused_only_under_the_same_conditions(change, computed):
     assert runner.computed == computed
 
 
+def test_media_that_the_model_refuses_fail_no_other_job():
+    refused = Job([666, 1], 2, sampling=GREEDY, media=(IMAGE,))
+    others = [Job([1, 2, 3], 2, sampling=GREEDY, eos_ids=(7,), media=x) for x in ((), (IMAGE,))]
+    failed, *outcomes = Driver(ToyRunner()).run([refused, *others])
+    assert failed.failure
+    for job, outcome in zip(others, outcomes, strict=True):
+        check(job, outcome)
+
+
 def test_no_more_than_twenty_alternatives_are_kept():
     driver = Driver(ToyRunner())
     jobs = [Job(list(range(30)), 0, scoring=Scoring(top=top)) for top in (SIZE, 21, 20)]

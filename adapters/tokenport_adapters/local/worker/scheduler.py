@@ -79,9 +79,7 @@ class Scheduler:
         self._report_queued()
         if self._report:
             self._flush()
-        # A pass takes one adapter. Starting with the one in use saves a switch.
-        for lora in sorted({each.job.lora for each in chunks}, key=self._lora.__ne__):
-            batch = {each: chunk for each, chunk in chunks.items() if each.job.lora == lora}
+        for lora, batch in self._passes(chunks):
             if not self._execute(lora, batch):
                 self._recover_memory(sum(len(chunk.tokens) for chunk in batch.values()))
                 break
@@ -94,6 +92,19 @@ class Scheduler:
             self._lora = "?"
             self._runner.loras.use(key)
             self._lora = key
+
+    def _passes(
+        self, chunks: dict[Sequence, TokenChunk]
+    ) -> Iterator[tuple[str, dict[Sequence, TokenChunk]]]:
+        """Yield the step's forward passes, each with its LoRA adapter."""
+        # A pass takes one adapter. Starting with the one in use saves a switch.
+        for lora in sorted({each.job.lora for each in chunks}, key=self._lora.__ne__):
+            own = [each for each in chunks if each.job.lora == lora]
+            # Media have a pass of their own, so that what the model refuses fails no other job.
+            text = [each for each in own if not chunks[each].media]
+            for group in (text, *([each] for each in own if chunks[each].media)):
+                if batch := {each: chunks[each] for each in group if each in self._running}:
+                    yield lora, batch
 
     def _enqueue(self, sequence: Sequence) -> None:
         insort(self._waiting, sequence, key=lambda waiting: waiting.priority_key)

@@ -1,6 +1,6 @@
 """Turns what a caller wants scored into ids, and a mask over those that count."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tokenport.errors import ApiError
 from tokenport.generation.inputs.conversations import ConversationEncoder
@@ -41,8 +41,6 @@ class ScoringInput:
 class ScoringInputBuilder:
     model: Model
     add_special: bool
-    _shared: dict[object, tuple[Media, ...]] = field(default_factory=dict)
-    """The placed media so far. Equal ones are one object, and so go to a local engine once."""
 
     def whole(self, context: TextOrIds | ChatInput, param: str) -> ScoringInput:
         if self.model.decoder_start is not None:
@@ -87,9 +85,8 @@ class ScoringInputBuilder:
         check_fits(self.model, ids, param)
         for each in prompt.media:
             mask[each.start : each.start + 1] = [0] * (each.end - each.start)
-        key = tuple((each.digest, each.start) for each in prompt.media)
         start = len(prompt.ids) if is_continued else scored.start
-        return ScoringInput(ids, mask, start, media=self._shared.setdefault(key, prompt.media))
+        return ScoringInput(ids, mask, start, media=prompt.media)
 
     def _encoder_decoder_input(
         self, context: TextOrIds | ChatInput, param: str, output: list[int]
