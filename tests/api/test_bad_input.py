@@ -92,7 +92,7 @@ def test_a_wrong_field_is_named_and_no_engine_is_called(scripted, fields, param,
         ({"messages": [{"role": "<|im_end|>", "content": "a"}]}, "messages[0].role"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         (
-            {"messages": user([{"type": "input_audio", "input_audio": {}}])},
+            {"messages": user([{"type": "file", "file": {}}])},
             "messages[0].content[0].type",
         ),
         ({"top_logprobs": 2}, "top_logprobs"),

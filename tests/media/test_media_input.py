@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from tests.support import sounds, videos
 from tests.support.engines.scripted import in_a_thread
@@ -13,6 +14,9 @@ from tests.support.http import CHAT, LOGPROBS, user
 from tests.support.references import media_cases as cases
 from tests.support.videos import moving, part
 from tokenport.config.yaml_file import parse_config
+from tokenport_adapters.capabilities import needs
+from tokenport_adapters.remote.vllm import engine as vllm
+from tokenport_adapters.remote.vllm import generate_route
 
 pytestmark = pytest.mark.slow
 
@@ -118,6 +122,19 @@ def test_the_same_frames_at_another_speed_are_another_video_to_the_caches(gatewa
     slow, fast = taken(5), taken(10)
     assert (slow.prompt, slow.media[0].data) == (fast.prompt, fast.media[0].data)
     assert slow.cache_key != fast.cache_key
+
+
+def test_vllm_is_given_no_sound_no_video_and_no_image_with_text_around_it(gateway):
+    for model, name, lacking in [
+        (SOUND, "low.wav", {"input_audio"}),
+        (SIGHT, "red.mp4", {"video_url"}),
+        (SIGHT, "red.png", set()),
+    ]:
+        gateway.chat(cases.asking([name]), model=model, max_tokens=1)
+        job = last_job(gateway, model)
+        assert needs(job) - vllm.capabilities("raw") == lacking
+    wrapped = replace(job, media=(replace(job.media[0], adds_text=True),))
+    assert [list(generate_route.out_of_range(x, 20)) for x in (job, wrapped)] == [[], ["image_url"]]
 
 
 def test_a_users_text_stays_text_although_the_placeholder_is_no_control_token(gateway):

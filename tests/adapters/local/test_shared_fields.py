@@ -3,12 +3,15 @@
 import asyncio
 
 import pytest
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from tests.support.engines.local import local_engine, steps, worker_of
 from tests.support.references.weights import checkpoint_gguf
 from tokenport_adapters.local.worker import worker_connection
-from tokenport_adapters.protocol import Job, Sampling
+from tokenport_adapters.local.worker.ipc import Submit
+from tokenport_adapters.local.worker.shared_fields import SharedFields
+from tokenport_adapters.protocol import Job, Media, Sampling
 
 
 def forcing(token):
@@ -52,3 +55,13 @@ async def test_no_job_gets_another_ones_values_as_the_tables_are_cleared(engine,
             [token],
             [9],
         ]
+
+
+def test_a_file_that_several_prompts_have_crosses_once():
+    video, other = (Media("video", "", x * 100_000, "", 0, 0, 1) for x in (b"a", b"b"))
+    moved = replace(video, start=1, end=2)
+    jobs = [Job([0, 0], 1, media=each) for each in ((video, moved), (other, moved), (video,))]
+    sender, receiver = SharedFields(), SharedFields()
+    sent = [msgpack.encode(sender.pack(key, job)) for key, job in enumerate(jobs)]
+    assert sum(map(len, sent)) < 202_000
+    assert [receiver.unpack(msgpack.decode(each, type=Submit)) for each in sent] == jobs
