@@ -82,7 +82,7 @@ class MediaProcessor:
             options["videos"] = [[_frames(*each) for each in videos]]
             metadata = [[_metadata(video) for _, video in videos]]
             chosen = {"do_sample_frames": False, "video_metadata": metadata}
-            options = _overridden(options, "videos_kwargs", chosen)
+            options = _overridden(options, "videos_kwargs", chosen) | {"return_tensors": "pt"}
         text = "".join(self.placeholder(each.kind) for each in media)
         return self._processor(text=[text], **options | {"add_special_tokens": False} | more)
 
