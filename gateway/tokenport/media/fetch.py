@@ -44,8 +44,6 @@ async def fetch(url: str, param: str, config: Config, kind: MediaKind = "image")
         raise bad_media(kind, param, f"could not be fetched ({type(error).__name__})") from None
     if len(data) > limit:
         raise over_limit(f"{param} has {len(data)} bytes or more", rules.max_bytes, limit, param)
-    if not data:
-        raise bad_media(kind, param, "is empty")
     return data
 
 

@@ -36,6 +36,8 @@ class MediaLoader:
         """Return the decoded input. One that the request names several times is read once."""
         if (key := (source.kind, source.identity)) not in self._loaded:
             data = await fetch(source.url, source.param, self._config, source.kind)
+            if not data:
+                raise bad_media(source.kind, source.param, "is empty")
             read = {"image": self._image, "audio": self._sound, "video": self._video}[source.kind]
             try:
                 loop = asyncio.get_running_loop()
