@@ -9,6 +9,7 @@ __all__ = ["CAPABILITIES", "needs"]
 _NEUTRAL = Sampling()
 # Every engine takes a temperature, so it is no capability.
 _SAMPLING = tuple(name for name in Sampling.__struct_fields__ if name != "temperature")
+_MEDIA = {"image": "image_url", "audio": "input_audio", "video": "video_url"}
 
 RESUMING = frozenset({"resume", "resume+penalty", "resume+grammar"})
 """The capabilities to continue after `Job.output`, also under rules that tell it from the prompt.
@@ -24,7 +25,7 @@ _TENSORS = ("output_scores", "output_logits", "output_hidden_states", "output_at
 NEVER_APPROXIMATE = RESUMING | {
     *_TENSORS,
     *_FOR_TRAINERS,
-    "image_url",
+    *("image_url", "input_audio", "video_url"),
     "embeddings",
     "transcriptions",
     "include_prompt",
@@ -41,7 +42,7 @@ CAPABILITIES = frozenset(
         *RESUMING,
         *_FOR_TRAINERS,
         "structured_outputs",
-        "image_url",
+        *("image_url", "input_audio", "video_url"),
         "embeddings",
         "pooling",
         "transcriptions",
@@ -70,7 +71,6 @@ def needs(job: Job) -> set[str]:
     """Return the capabilities that the job needs to be answered right. Neutral values need none."""
     scoring, sampling = job.scoring, job.sampling
     wanted = {
-        "image_url": job.media,
         "embeddings": job.pooling,
         "pooling": job.pooling and not job.pooling.is_own,
         "transcriptions": job.speech,
@@ -102,6 +102,7 @@ def needs(job: Job) -> set[str]:
     if asked := job.tensors:
         parts = asked.scores, asked.logits, asked.hidden_layers, asked.attention_layers
         wanted |= zip(_TENSORS, parts, strict=True)
+    wanted |= {_MEDIA[each.kind]: True for each in job.media}
     return changed_fields(sampling) | {name for name, needed in wanted.items() if needed}
 
 

@@ -129,6 +129,7 @@ class LocalEngine:
         by_model = {"image_url": info.takes_images, "return_routed_experts": info.routes_experts}
         by_model["output_hidden_states"] = bool(info.hidden_shape)
         by_model["output_attentions"] = bool(info.attention_shape)
+        by_model |= {"input_audio": info.takes_audio, "video_url": info.takes_video}
         self.capabilities = self._library.capabilities - {
             x for x, has in by_model.items() if not has
         }

@@ -51,11 +51,13 @@ def test_tf32_is_off_whatever_it_was(load):
     assert not (torch.backends.cuda.matmul.allow_tf32 or torch.backends.cudnn.allow_tf32)
 
 
-@pytest.mark.parametrize("is_amd", [True, False])
-def test_linear_layers_score_alike_on_either_library(load, tiny_model, monkeypatch, is_amd):
-    monkeypatch.setattr(onednn, "_is_amd", lambda: is_amd)
+@pytest.mark.parametrize("counts", [None, range(99), range(2, 5)])
+def test_linear_layers_score_alike_on_either_library(load, tiny_model, monkeypatch, counts):
+    monkeypatch.setattr(onednn, "_token_counts", lambda: counts)
     runner, module = load(device="cpu")
-    assert ("forward" in vars(module.lm_head)) == (is_amd and torch.backends.mkldnn.is_available())
+    assert ("forward" in vars(module.lm_head)) == bool(
+        counts and torch.backends.mkldnn.is_available()
+    )
     check_scores(runner, tiny_model("llama"))
 
 
@@ -71,7 +73,7 @@ def removed(*_):
 def test_linear_layers_stay_plain_if_the_onednn_operator_fails_its_trial(
     load, tiny_model, monkeypatch, operator
 ):
-    monkeypatch.setattr(onednn, "_is_amd", lambda: True)
+    monkeypatch.setattr(onednn, "_token_counts", lambda: range(99))
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", operator, raising=False)
     runner, module = load(device="cpu")
     assert "forward" not in vars(module.lm_head)

@@ -91,9 +91,7 @@ class Scheduler:
         self._report_queued()
         if self._report:
             self._flush()
-        # A pass takes one adapter. Starting with the one in use saves a switch.
-        for lora in sorted({each.job.lora for each in chunks}, key=self._lora.__ne__):
-            batch = {each: chunk for each, chunk in chunks.items() if each.job.lora == lora}
+        for lora, batch in self._passes(chunks):
             if not self._execute(lora, batch):
                 self._recover_memory(sum(len(chunk.tokens) for chunk in batch.values()))
                 break
@@ -106,6 +104,19 @@ class Scheduler:
             self._lora = "?"
             self._runner.loras.use(key)
             self._lora = key
+
+    def _passes(
+        self, chunks: dict[Sequence, TokenChunk]
+    ) -> Iterator[tuple[str, dict[Sequence, TokenChunk]]]:
+        """Yield the step's forward passes, each with its LoRA adapter."""
+        # A pass takes one adapter. Starting with the one in use saves a switch.
+        for lora in sorted({each.job.lora for each in chunks}, key=self._lora.__ne__):
+            own = [each for each in chunks if each.job.lora == lora]
+            # Media have a pass of their own, so that what the model refuses fails no other job.
+            text = [each for each in own if not chunks[each].media]
+            for group in (text, *([each] for each in own if chunks[each].media)):
+                if batch := {each: chunks[each] for each in group if each in self._running}:
+                    yield lora, batch
 
     def _enqueue(self, sequence: Sequence) -> None:
         insort(self._waiting, sequence, key=lambda waiting: waiting.priority_key)
@@ -237,7 +248,7 @@ class Scheduler:
             reusable = sequence.tokens[: sequence.max_cached_tokens(logprob_cache.end)]
             slot = self._kv_cache.allocate(reusable, sequence.job.cache_key)
             self._running[sequence] = slot
-            # The model takes all of a prompt's images in one pass, with the whole of their tokens.
+            # The model takes all of a prompt's media in one pass, with the whole of their tokens.
             if len(slot.tokens) < sequence.media_end:
                 self._kv_cache.clear(slot)
             if self._runner.capacity.snapshots:

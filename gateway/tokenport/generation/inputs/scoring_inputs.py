@@ -5,17 +5,21 @@ from dataclasses import dataclass
 from tokenport.errors import ApiError
 from tokenport.generation.inputs.conversations import ConversationEncoder
 from tokenport.generation.inputs.prompts import (
+    Prompt,
     chat_prompt,
     check_fits,
     check_size,
     encode,
+    expand_media,
     id_prompt,
     start_token,
     text_prompt,
 )
+from tokenport.media.kinds import InputMedia
 from tokenport.models.model import Model
 from tokenport.text.chat.renderer import ChatInput
 from tokenport.text.tokenizer.base import Text
+from tokenport_adapters.protocol import Media
 
 TextOrIds = str | list[int]
 
@@ -30,6 +34,7 @@ class ScoringInput:
     """The first position to score, unless the caller names another."""
     encoder_length: int = 0
     """The number of leading ids that are an encoder's input."""
+    media: tuple[Media, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +72,21 @@ class ScoringInputBuilder:
             return self._encoder_decoder_input(context, param, after)
         check_fits(self.model, before + after, both)
         return ScoringInput(before + after, [0] * len(before) + [1] * len(after), len(before))
+
+    def with_media(
+        self, scored: ScoringInput, media: list[InputMedia], param: str, is_continued: bool
+    ) -> ScoringInput:
+        """Expand the markers in an input's conversation. The media's tokens never count."""
+        if not media:
+            return scored
+        split = scored.start if is_continued else len(scored.ids)
+        prompt = expand_media(Prompt(scored.ids[:split], param), media)
+        ids, mask = prompt.ids + scored.ids[split:], list(scored.mask)
+        check_fits(self.model, ids, param)
+        for each in prompt.media:
+            mask[each.start : each.start + 1] = [0] * (each.end - each.start)
+        start = len(prompt.ids) if is_continued else scored.start
+        return ScoringInput(ids, mask, start, media=prompt.media)
 
     def _encoder_decoder_input(
         self, context: TextOrIds | ChatInput, param: str, output: list[int]
