@@ -55,9 +55,8 @@ def test_tf32_is_off_whatever_it_was(load):
 def test_linear_layers_score_alike_on_either_library(load, tiny_model, monkeypatch, counts):
     monkeypatch.setattr(onednn, "_token_counts", lambda: counts)
     runner, module = load(device="cpu")
-    assert ("forward" in vars(module.lm_head)) == bool(
-        counts and torch.backends.mkldnn.is_available()
-    )
+    is_switched = bool(counts and torch.backends.mkldnn.is_available())
+    assert ("forward" in vars(module.lm_head)) == is_switched
     check_scores(runner, tiny_model("llama"))
 
 

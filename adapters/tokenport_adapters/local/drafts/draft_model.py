@@ -11,7 +11,7 @@ from tokenport_adapters.local.sampling.penalties import adjust
 from tokenport_adapters.local.sampling.sampler import sample_token
 from tokenport_adapters.local.worker.prompt_logprob_cache import common_prefix
 
-# A draft goes on while the draft model is this sure of it all. A further tile must be well worth it.
+# A draft goes on while the draft model is this sure of it all. A further tile costs more.
 _LEAST_LOGPROB, _LEAST_FOR_NEW_TILE = -2.0, -0.3
 
 
