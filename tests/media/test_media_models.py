@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from uuid import uuid4
 
 import pytest
+from scipy.special import log_softmax
 
 from tests.support.gateway import serving
 from tests.support.http import CHAT, LOGPROBS, user
@@ -11,6 +12,7 @@ from tests.support.references import media_cases as cases
 from tests.support.references.forward_pass import assert_close
 from tests.support.references.media_cases import ANSWER, COUNT, QUESTIONS, asking
 from tests.support.videos import with_video_extra
+from tokenport.client import tensor_to_array
 
 pytestmark = pytest.mark.slow
 
@@ -29,6 +31,8 @@ def served(request):
     """A gateway, and each question with transformers' answer."""
     name = request.param
     replica = {"engine": "transformers", "options": {"max_sequences": 6, "batch_tokens": 64}}
+    # These move positions, which a rejected draft must leave as they were.
+    replica["options"] |= {"draft": "ngram"} if name == "qwen2_vl" else {}
     model = {"source": str(cases.source(name)), "replicas": [replica]}
     model["processor_options"] = cases.OPTIONS.get(name, {})
     with serving(config={"models": {name: model}}, env=with_video_extra()) as gateway:
@@ -120,6 +124,18 @@ def test_generate_takes_media_for_a_text_and_for_ids_that_have_their_tokens(serv
         assert first["output_ids"] == second["output_ids"] == expected["ids"]
         scores = [entry[0] for entry in second["meta_info"]["input_token_logprobs"][1:]]
         assert_close(scores, expected["answered_scores"][: len(expected["prompt"]) - 1])
+
+
+@random_only
+def test_a_models_own_tensors_go_with_media(served):
+    gateway, pairs = served
+    question, expected = pairs[0]
+    wanted = {"output_logits": True, "output_hidden_states": [-1], "output_attentions": [-1]}
+    choice, length = gateway.chat(asking(question), **GREEDY, **wanted), len(expected["prompt"])
+    logprobs = log_softmax(tensor_to_array(choice["logits"]), axis=-1)
+    assert_close(logprobs.max(-1), [top[0] for top in expected["tops"]])
+    assert choice["hidden_states"]["shape"][1] == length + len(choice["token_ids"]) - 1
+    assert_close(tensor_to_array(choice["attentions"]).sum(-1), 1)
 
 
 def only(name):

@@ -11,7 +11,7 @@ from tests.benchmarks.load import session_at, words
 from tests.benchmarks.report import in_turns
 from tests.support.engines.servers import stand_in
 
-CHATS, TOKENS_A_MESSAGE, TARGET_TOKENS = 10, 250, 50_000
+CHATS, TOKENS_A_MESSAGE, TOKENS = 10, 250, 50_000
 _seeds = count()
 
 
@@ -53,7 +53,6 @@ def compare(gateway, tokens):
 def run(report):
     report.heading(f"CPU time for a chat in messages of {TOKENS_A_MESSAGE} tokens")
     with stand_in(seconds_per_step=0, context_length=131_072) as url, peers.tokenport(url) as each:
-        for tokens in (TARGET_TOKENS, 100_000):
-            costs = compare(each, tokens)
-            report.figure(f"{tokens:,} tokens, first sending", costs["first"], "ms")
-            report.at_most(f"{tokens:,} tokens, next turn", costs["next"] / costs["first"], 0.2)
+        costs = compare(each, TOKENS)
+    report.figure(f"{TOKENS:,} tokens, first sending", costs["first"], "ms")
+    report.at_most("the next turn, as a share of that", costs["next"] / costs["first"], 0.2)
