@@ -152,8 +152,8 @@ class Sequence:
         """
         job, scored = self.job, self.logprob_cache.end
         scores_prompt = self._next_count or (job.scoring and scored < len(job.prompt))
-        reads_rows = job.sampling.logits_processors or job.with_masks or self.tensors
-        reads_rows = reads_rows or (job.speech and job.speech.timestamps)
+        timestamps = job.speech and job.speech.timestamps
+        reads_rows = job.sampling.logits_processors or job.with_masks or self.tensors or timestamps
         is_next = self._generates and end == self._length
         # A grammar's matcher cannot take back a rejected draft.
         if scores_prompt or reads_rows or not is_next or (draft and job.grammar):
