@@ -53,6 +53,8 @@ BEAMS = {"num_beams": 4}
         ({"forced_decoder_ids": [[1, 5]], "forced_bos_token_id": 6}, "forced_decoder_ids"),
         ({"forced_decoder_ids": [[2, 5], [2, 6]]}, "forced_decoder_ids"),
         ({**BEAMS, "force_words": ["Paris"], "stop_strings": ["ris"]}, "force_words"),
+        ({**BEAMS, "force_words_ids": [[7042]], "stop_strings": ["ris"]}, "force_words_ids"),
+        ({**BEAMS, "constraints": [{"token_ids": [7042]}], "stop": ["Paris"]}, "constraints"),
         ({"sequence_bias": [[[10**6], 1.0]]}, "sequence_bias"),
         ({"sequence_bias": [[[], 1.0]]}, "sequence_bias[0][0]"),
         ({"logits_processors": ["os:system"]}, "logits_processors"),

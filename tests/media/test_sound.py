@@ -55,6 +55,7 @@ def test_a_lossy_file_keeps_its_pitch_level_and_length(container, codec, channel
         (b"words, not sound" * 100, "is not a whole WAV"),
         (encoded([tone(1, 8000)], 8000)[:30], "is not a whole WAV"),
         (encoded([tone(1, 8000)], 8000, fflags="+bitexact")[:44], "has no samples"),
+        (encoded([tone(1, 8000)], 8000)[:8000], "is cut short"),
         (encoded([tone(1, 8000)], 8000, "aiff", "pcm_s16be"), "is not a whole WAV"),
         (encoded([tone(1, 48_000)], 48_000, "matroska", "ac3"), "codec that is not supported"),
         (encoded([tone(1, 8000) * np.nan], 8000, "wav", "pcm_f32le"), "not finite"),
@@ -66,6 +67,13 @@ def test_a_broken_file_is_refused(data, words):
     error = refusal(data)
     assert error.code == "invalid_audio"
     assert words in error.message
+
+
+@pytest.mark.parametrize("size", [0, 0x7FFFF024, 0xFFFFFFFF])
+def test_a_wav_file_from_a_pipe_is_read_whole(size):
+    data = bytearray(encoded([tone(1, 8000)], 8000, fflags="+bitexact"))
+    data[4:8] = data[40:44] = size.to_bytes(4, "little")
+    assert read_sound(bytes(data), "file", 8000, Limits()).seconds == 1
 
 
 def test_a_file_cannot_name_another(tmp_path, monkeypatch):

@@ -161,6 +161,11 @@ def test_a_bad_file_is_named_and_reaches_no_engine(gateway, file, code, cause):
     assert not gateway.engine.jobs
 
 
+def test_a_files_name_in_place_of_the_file_is_explained(gateway):
+    response = gateway.http.post("/v1/audio/transcriptions", files={"file": (None, "speech.wav")})
+    assert "file=@" in refused(response)["message"]
+
+
 @pytest.mark.parametrize(
     ("fields", "param", "cause"),
     [

@@ -14,6 +14,8 @@ from tokenport.errors import ApiError, over_limit
 
 _MAX_RATE = 768_000
 _MAX_CHANNELS = 8
+# A program that writes to a pipe states a huge size, and some miscount the header's own bytes.
+_UNKNOWN_WAV_SIZE, _WAV_SLACK = 0x7FFF0000, 64
 _PCM = "u8 s16le s16be s24le s24be s32le s32be f32le f32be f64le f64be alaw mulaw"
 _CODECS = "mp3float mp2 flac vorbis opus libopus aac alac adpcm_ms adpcm_ima_wav gsm_ms"
 # Playlists and other formats that name further files are left out, and no protocol is allowed.
@@ -62,10 +64,18 @@ def read_sound(data: bytes, param: str, rate: int, limits: Limits) -> InputSound
         raise bad_audio(param, f"is damaged: {getattr(error, 'strerror', error)}") from None
     if not pieces:
         raise bad_audio(param, "has no samples")
+    if _is_cut_wav(data):
+        raise bad_audio(param, "is cut short: it has fewer bytes than its header says")
     samples = np.concatenate(pieces)
     if not np.isfinite(samples).all():
         raise bad_audio(param, "has samples that are not finite")
     return InputSound(samples, rate, param)
+
+
+def _is_cut_wav(data: bytes) -> bool:
+    """FFmpeg reads such a file as far as it goes, and says nothing."""
+    stated = int.from_bytes(data[4:8], "little")
+    return data[:4] == b"RIFF" and len(data) + _WAV_SLACK < stated < _UNKNOWN_WAV_SIZE
 
 
 def bad_audio(param: str, why: str) -> ApiError:

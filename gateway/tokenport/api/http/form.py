@@ -31,13 +31,16 @@ def parse_form(
 ) -> Body:
     """Validate a form. A list's items repeat its name, with or without `[]` after it."""
     data: dict[str, Any] = {}
-    for written, value in _parts(body, headers.get("content-type", "")):
+    for written, value, is_upload in _parts(body, headers.get("content-type", "")):
         name = written.partition("[")[0]
         field = kind.model_fields.get(name)
         annotation = field.annotation if field else None
         # Browsers send the fields that were left empty too.
         if not value and annotation is not bytes:
             continue
+        if annotation is bytes and not is_upload and value.isascii():
+            advice = f"With curl, write -F {name}=@FILE"
+            raise ApiError(f"{name}: should be an uploaded file, but is text. {advice}.", name)
         given = value if annotation is bytes else _text(value, name)
         if get_origin(annotation) is list or annotation in (None, Any):
             data.setdefault(name, []).append(given)
@@ -60,8 +63,9 @@ def _text(value: bytes, name: str) -> str:
         raise ApiError(f"{where}: is not UTF-8 text. A file goes in 'file'.", where) from None
 
 
-def _parts(body: bytearray, content_type: str) -> list[tuple[str, bytes]]:
-    parts: list[tuple[str, bytes]] = []
+def _parts(body: bytearray, content_type: str) -> list[tuple[str, bytes, bool]]:
+    """Return each part's name and value, and whether it came as a file."""
+    parts: list[tuple[str, bytes, bool]] = []
     ends: list[bool] = []
 
     def add(part: Field | File) -> None:
@@ -70,7 +74,8 @@ def _parts(body: bytearray, content_type: str) -> list[tuple[str, bytes]]:
         if isinstance(part, File):
             part.file_object.seek(0)
         value = part.file_object.read() if isinstance(part, File) else part.value
-        parts.append(((part.field_name or b"").decode(errors="replace"), value or b""))
+        name = (part.field_name or b"").decode(errors="replace")
+        parts.append((name, value or b"", isinstance(part, File)))
 
     try:
         kind, options = parse_options_header(content_type)

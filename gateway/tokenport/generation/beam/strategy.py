@@ -155,17 +155,25 @@ def _words_of_ids(model: Model, fields: GenerationFields) -> list[tuple[Phrase, 
     for entry in fields.force_words_ids:
         flat = tuple(token for token in entry if isinstance(token, int))
         phrases = [flat] if flat else [tuple(each) for each in entry if isinstance(each, list)]
-        model.check_ids((token for phrase in phrases for token in phrase), "force_words_ids")
+        _check_phrases(model, fields, phrases, "force_words_ids")
         choices.append(tuple(phrases))
     return choices
 
 
 def _constraints(model: Model, fields: GenerationFields) -> list[tuple[Phrase, ...]]:
     choices = [tuple(map(tuple, constraint.phrases)) for constraint in fields.constraints]
-    model.check_ids(
-        (token for any_of in choices for each in any_of for token in each), "constraints"
-    )
+    _check_phrases(model, fields, [each for any_of in choices for each in any_of], "constraints")
     return choices
+
+
+def _check_phrases(
+    model: Model, fields: GenerationFields, phrases: list[Phrase], param: str
+) -> None:
+    model.check_ids((token for phrase in phrases for token in phrase), param)
+    for phrase in phrases if fields.stops else ():
+        text = b"".join(map(model.vocabulary.piece, phrase))
+        if any(stop.encode(errors="replace") in text for stop in fields.stops):
+            raise _refusal(param, "holds a phrase that a stop string would cut away")
 
 
 def _is_forced(fields: GenerationFields) -> bool:
