@@ -23,6 +23,8 @@ RUN_ELSEWHERE = {"pip", "docker", "helm", "cd", "python"}
 NOT_RUN = {"guidellm"}
 VARIABLES = ("ADMIN_KEY", "TEAM_A_KEY", "VALKEY_PASSWORD")
 
+REMOTE_MODEL = "models: {smol: {source: org/smol, replicas: [{engine: vllm, url: 'http://a:1'}]}}"
+
 
 def prose(file):
     return FENCE.sub("", file.read_text())
@@ -95,9 +97,9 @@ def test_every_make_target_exists_and_every_way_to_serve_is_accepted(words, tmp_
     if words[0] == "make" and (words := last_step_of(words))[1] != "serve":
         return
     served = []
-    monkeypatch.setattr(serve, "_run", lambda config, *_: served.append(config))
+    monkeypatch.setattr(serve, "launch", lambda config, *_: served.append(config))
     monkeypatch.chdir(tmp_path)
     for name in (word for word in words if word.endswith(".yaml")):
-        (tmp_path / name).write_text("models: {smol: {source: org/smol}}")
+        (tmp_path / name).write_text(REMOTE_MODEL)
     result = CliRunner().invoke(app, [word for word in words[1:] if word != "&"])
     assert (result.exit_code, len(served)) == (0, 1), result.output
