@@ -200,12 +200,15 @@ def test_gateways_with_a_store_update_their_server_once_and_share_its_adapters(s
     def start():
         return attached(replica, model={"source": str(untied(0))}, **settings)
 
-    with start() as one, start() as other, asking_all_along(other):
-        assert results(one.admin(WEIGHTS, source=str(untied(1)), version=1))
+    # Nothing else runs during a scoring, which would end this server until an adapter is known.
+    with start() as one, start() as other:
+        with asking_all_along(other):
+            assert results(one.admin(WEIGHTS, source=str(untied(1)), version=1))
         assert_scores(other, Reference(untied(1)), "1")
         assert "now serves" not in other.log
         for adapter in (lora(1, untied(0)), lora(2, untied(0))):
-            assert results(one.admin("models/smol/loras/a", source=str(adapter)))
+            with asking_all_along(other):
+                assert results(one.admin("models/smol/loras/a", source=str(adapter)))
             assert_scores(other, lora_reference(adapter, untied(1)), "1", model="a")
     # The server restarts while no gateway runs.
     reload_behind_its_back(server, untied(0), "default")
