@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -98,3 +101,8 @@ def test_decoding_stops_at_the_limit_when_the_header_lies():
     error = refusal(bytes(data), max_audio_seconds=2)
     assert error.code == "limit_exceeded"
     assert "lasts 2." in error.message
+
+
+def test_a_gateway_loads_no_ffmpeg_until_it_gets_sound_or_video():
+    code = "import sys, tokenport.app; print(*sys.modules)"
+    assert "av" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()

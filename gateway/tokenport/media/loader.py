@@ -15,8 +15,6 @@ from tokenport.media.fetch import fetch
 from tokenport.media.images import read_image
 from tokenport.media.kinds import KINDS, InputMedia, MediaSource, bad_media
 from tokenport.media.processor_client import ProcessorClient
-from tokenport.media.sound import read_sound
-from tokenport.media.video import decode_frames, probe_video
 from tokenport_adapters._common.media_questions import ProcessorFacts, TokensQuestion
 
 # Decoding has threads of its own, so that long videos cannot keep bodies from being parsed.
@@ -54,6 +52,9 @@ class MediaLoader:
         return self._with_tokens(image.content_type, image.data, question, source)
 
     def _sound(self, data: bytes, source: MediaSource) -> InputMedia:
+        # FFmpeg's libraries take 18 MB, which a gateway for text should not pay.
+        from tokenport.media.sound import read_sound
+
         facts, limits, param = self._facts(source), self._limits, source.param
         sound = read_sound(data, param, facts.sampling_rate, limits)
         if facts.max_samples and len(sound.samples) > facts.max_samples:
@@ -69,6 +70,8 @@ class MediaLoader:
         return self._with_tokens(f"audio/x-f32le;rate={sound.rate}", samples, question, source)
 
     def _video(self, data: bytes, source: MediaSource) -> InputMedia:
+        from tokenport.media.video import decode_frames, probe_video
+
         limits, param = self._limits, source.param
         video = probe_video(data, param, limits)
         self._facts(source)

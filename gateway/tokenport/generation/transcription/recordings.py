@@ -7,7 +7,6 @@ from contextlib import contextmanager
 
 from tokenport.errors import ApiError
 from tokenport.generation.transcription.spectrogram import Spectrogram
-from tokenport.media.sound import read_sound
 from tokenport.routing.pool import Pool
 from tokenport.text.speech_settings import SpectrogramSettings
 
@@ -20,6 +19,9 @@ async def read_recording(file: bytes, settings: SpectrogramSettings, pool: Pool)
 
     def decode() -> Spectrogram:
         _check_room(settings.window_frames * settings.hop_length // settings.rate, pool)
+        # FFmpeg's libraries are loaded only once there is sound.
+        from tokenport.media.sound import read_sound
+
         return Spectrogram(read_sound(file, "file", settings.rate, pool.limits), settings)
 
     return await asyncio.get_running_loop().run_in_executor(_DECODERS, decode)

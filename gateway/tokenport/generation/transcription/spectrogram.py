@@ -5,14 +5,17 @@ It is made here and not by the engine, since each window's values depend on the 
 
 from functools import cache
 from hashlib import sha256
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from tokenport.media.sound import InputSound
 from tokenport.text.speech_settings import SpectrogramSettings
 from tokenport_adapters.protocol import Speech, TimestampRules
+
+if TYPE_CHECKING:
+    from tokenport.media.sound import InputSound
 
 FRAMES_PER_TOKEN = 2
 """The frames for each position of the encoder, and so between two timestamp tokens."""
@@ -25,7 +28,7 @@ _KNEE_HERTZ, _KNEE_MELS, _LOG_STEP = 1000, 15, np.log(6.4) / 27
 class Spectrogram:
     """A recording's log-mel frames. One shorter than a window is filled up with silence."""
 
-    def __init__(self, sound: InputSound, settings: SpectrogramSettings) -> None:
+    def __init__(self, sound: "InputSound", settings: SpectrogramSettings) -> None:
         """Compute the frames. This blocks, so call it off the event loop."""
         self.seconds, self.window_frames = sound.seconds, settings.window_frames
         self.frame_seconds = settings.hop_length / settings.rate
