@@ -1,5 +1,6 @@
 """A session's traces, which form a tree since each extends at most one earlier trace."""
 
+import struct
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -8,7 +9,7 @@ from tokenport.sessions.records import NONE, SessionSettings, Trace
 
 
 def pack_ids(ids: Sequence[int]) -> bytes:
-    return np.array(ids, "<u4").tobytes()
+    return struct.pack(f"<{len(ids)}I", *ids)
 
 
 def unpack_ids(data: bytes) -> list[int]:
