@@ -10,7 +10,8 @@ from av.container import InputContainer
 from numpy.typing import NDArray
 
 from tokenport.config.schema import Limits
-from tokenport.errors import ApiError, over_limit
+from tokenport.errors import over_limit
+from tokenport.media.kinds import bad_media
 
 _MAX_RATE = 768_000
 _MAX_CHANNELS = 8
@@ -50,25 +51,27 @@ def read_sound(data: bytes, param: str, rate: int, limits: Limits) -> InputSound
         what = f"{param} has {len(data)} bytes"
         raise over_limit(what, "max_audio_bytes", limits.max_audio_bytes, param)
     if not data:
-        raise bad_audio(param, "is empty")
+        raise bad_media("audio", param, "is empty")
     try:
         file = av.open(
             BytesIO(data), "r", container_options=_FFMPEG_OPTIONS, metadata_errors="ignore"
         )
     except (av.FFmpegError, OSError, ValueError):
-        raise bad_audio(param, "is not a whole WAV, MP3, FLAC, Ogg, MP4 or WebM file") from None
+        why = "is not a whole WAV, MP3, FLAC, Ogg, MP4 or WebM file"
+        raise bad_media("audio", param, why) from None
     try:
         with file:
             pieces = list(_to_mono(_frames(file, param, limits), rate))
     except (av.FFmpegError, OSError, ValueError) as error:
-        raise bad_audio(param, f"is damaged: {getattr(error, 'strerror', error)}") from None
+        why = f"is damaged: {getattr(error, 'strerror', error)}"
+        raise bad_media("audio", param, why) from None
     if not pieces:
-        raise bad_audio(param, "has no samples")
+        raise bad_media("audio", param, "has no samples")
     if _is_cut_wav(data):
-        raise bad_audio(param, "is cut short: it has fewer bytes than its header says")
+        raise bad_media("audio", param, "is cut short: it has fewer bytes than its header says")
     samples = np.concatenate(pieces)
     if not np.isfinite(samples).all():
-        raise bad_audio(param, "has samples that are not finite")
+        raise bad_media("audio", param, "has samples that are not finite")
     return InputSound(samples, rate, param)
 
 
@@ -78,18 +81,14 @@ def _is_cut_wav(data: bytes) -> bool:
     return data[:4] == b"RIFF" and len(data) + _WAV_SLACK < stated < _UNKNOWN_WAV_SIZE
 
 
-def bad_audio(param: str, why: str) -> ApiError:
-    return ApiError(f"{param} {why}.", param, code="invalid_audio")
-
-
 def _frames(file: InputContainer, param: str, limits: Limits) -> Iterator[av.AudioFrame]:
     """Yield the decoded frames, for as long as they stay within the limits."""
     if not file.streams.audio:
-        raise bad_audio(param, "has no audio stream")
+        raise bad_media("audio", param, "has no audio stream")
     stream = file.streams.audio[0]
     codec = stream.codec_context
     if codec is None or codec.name not in _FFMPEG_OPTIONS["codec_whitelist"].split(","):
-        raise bad_audio(param, "is in a codec that is not supported")
+        raise bad_media("audio", param, "is in a codec that is not supported")
     if stream.duration and stream.time_base:
         _check_length(float(stream.duration * stream.time_base), param, limits)
     elif file.duration:
@@ -99,10 +98,11 @@ def _frames(file: InputContainer, param: str, limits: Limits) -> Iterator[av.Aud
         shape = frame.sample_rate, frame.layout.nb_channels, frame.format.name
         first = first or shape
         if shape != first:
-            raise bad_audio(param, "changes its sample rate or its channels part-way")
+            raise bad_media("audio", param, "changes its sample rate or its channels part-way")
         if not 0 < frame.sample_rate <= _MAX_RATE or frame.layout.nb_channels > _MAX_CHANNELS:
             most = f"{_MAX_CHANNELS} channels and {_MAX_RATE} Hz"
-            raise bad_audio(param, f"has {shape[1]} channels at {shape[0]} Hz; the most is {most}")
+            why = f"has {shape[1]} channels at {shape[0]} Hz; the most is {most}"
+            raise bad_media("audio", param, why)
         # The header's length may be wrong or missing.
         count += frame.samples
         _check_length(count / frame.sample_rate, param, limits)

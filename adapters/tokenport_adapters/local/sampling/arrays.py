@@ -24,6 +24,11 @@ def on_device_of(array: Array, values: Any, dtype: str = "int64") -> Array:
     return xp.asarray(values, dtype=getattr(xp, dtype), device=array.device)
 
 
+def as_column(like: Array, values: Any, dtype: str = "float64") -> Array:
+    """Return one value for each row of `like`, on its device."""
+    return on_device_of(like, values, dtype)[:, None]
+
+
 def copy_as_float64(array: Array) -> Array:
     xp = array_module(array)
     return xp.asarray(array, dtype=xp.float64, copy=True)

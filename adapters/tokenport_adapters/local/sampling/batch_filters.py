@@ -5,18 +5,15 @@ No shape depends on a value, so the host never waits for the device.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
-from tokenport_adapters.local.sampling.arrays import Array, log_softmax, on_device_of
+from tokenport_adapters.local.sampling.arrays import Array, as_column, log_softmax
 from tokenport_adapters.protocol import Sampling
 
 
 def filter_rows(scores: Array, samplings: Sequence[Sampling]) -> None:
     """Set the excluded scores to -inf, in place. Each row's largest score must be 0."""
-
-    def column(values: Sequence[float], dtype: str = "float64") -> Array:
-        return on_device_of(scores, values, dtype)[:, None]
-
-    width = scores.shape[1]
+    column, width = partial(as_column, scores), scores.shape[1]
     if any(each.min_p > 0 for each in samplings):
         _drop(scores, scores < column([each.min_p for each in samplings]).log())
     if any(counts := [each.top_k if 0 < each.top_k < width else 0 for each in samplings]):

@@ -14,6 +14,7 @@ from tokenport_adapters.errors import EngineError, no_token_left
 from tokenport_adapters.local.sampling.arrays import (
     Array,
     array_module,
+    as_column,
     log_softmax,
     on_device_of,
 )
@@ -41,11 +42,11 @@ def sample_batch(logits: Array, requests: Sequence[SampleRequest]) -> list[Sampl
     """Sample from each row of a float32 tensor."""
     torch, jobs = array_module(logits), [each.job for each in requests]
     if any(forgives := [job.sampling.remove_invalid_values for job in jobs]):
-        logits = logits.nan_to_num().where(_column(logits, forgives, "bool"), logits)
+        logits = logits.nan_to_num().where(as_column(logits, forgives, "bool"), logits)
     scores = _adjusted(logits, requests)
     best, tokens = scores.amax(1), scores.argmax(1)
     if any(job.sampling.temperature for job in jobs):
-        temperatures = _column(scores, [job.sampling.temperature for job in jobs])
+        temperatures = as_column(scores, [job.sampling.temperature for job in jobs])
         scores -= best[:, None]
         scores /= torch.where(temperatures > 0, temperatures, 1.0)
         filter_rows(scores, [x.sampling if x.sampling.temperature else _UNFILTERED for x in jobs])
@@ -56,10 +57,6 @@ def sample_batch(logits: Array, requests: Sequence[SampleRequest]) -> list[Sampl
         columns += _logprob_columns(_reported(logits, scores, jobs), tokens[:, None], top, jobs)
     rows = torch.cat([each.double() for each in columns], 1).tolist()
     return [_result(row, each, top) for row, each in zip(rows, requests, strict=True)]
-
-
-def _column(like: Array, values: Sequence[float], dtype: str = "float64") -> Array:
-    return on_device_of(like, values, dtype)[:, None]
 
 
 def _adjusted(logits: Array, requests: Sequence[SampleRequest]) -> Array:
@@ -93,8 +90,8 @@ def _reported(logits: Array, scores: Array, jobs: list[Job]) -> Array:
         return log_softmax(logits)
     pairs = zip(jobs, modes, strict=True)
     divisors = [job.sampling.temperature if mode == "temperature" else 1 for job, mode in pairs]
-    scaled = (logits.double() - logits.amax(1, keepdim=True)) / _column(scores, divisors)
-    is_processed = _column(scores, [mode == "processed" for mode in modes], "bool")
+    scaled = (logits.double() - logits.amax(1, keepdim=True)) / as_column(scores, divisors)
+    is_processed = as_column(scores, [mode == "processed" for mode in modes], "bool")
     return log_softmax(scores.where(is_processed, scaled))
 
 

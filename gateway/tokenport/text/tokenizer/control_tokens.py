@@ -26,12 +26,11 @@ class ControlTokenEscaper:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._ids = vocabulary.control_named
-        names = sorted(self._ids, key=len, reverse=True)
-        self._any = re.compile("|".join(map(re.escape, names)) or "(?!)")
+        names, self._any = self._ids.keys(), vocabulary.any_control
         initials = {re.escape(name[0]) for name in names}
         self._any_initial = re.compile("|".join(initials) or "(?!)")
         self._beginnings = {name[:end] for name in names for end in range(1, len(name))}
-        self._longest = len(names[0]) if names else 0
+        self._longest = max(map(len, names), default=0)
 
     def escape(self, value: Any, mark: str) -> Any:
         """Insert `mark` into each control token, in every string of JSON-like data."""

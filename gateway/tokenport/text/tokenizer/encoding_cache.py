@@ -4,7 +4,6 @@ A tokenizer splits at control tokens before anything else, so no id depends on w
 Neighbouring pieces overlap by such a token, and so each is tokenised with its true surroundings.
 """
 
-import re
 import sys
 from array import array
 from bisect import bisect_left
@@ -62,13 +61,9 @@ class EncodingCache:
         if text.controls is not None:
             at = bisect_left(text.controls, (position,))
             return text.controls[at] if at < len(text.controls) else None
-        match = self._any_control.search(text.string, position)
-        return match and (*match.span(), self._tokenizer.vocabulary.control_named[match[0]])
-
-    @cached_property
-    def _any_control(self) -> re.Pattern[str]:
-        names = sorted(self._tokenizer.vocabulary.control_named, key=len, reverse=True)
-        return re.compile("|".join(map(re.escape, names)) or "(?!)")
+        vocabulary = self._tokenizer.vocabulary
+        match = vocabulary.any_control.search(text.string, position)
+        return match and (*match.span(), vocabulary.control_named[match[0]])
 
     def _is_in_no_other_token(self, token: int) -> bool:
         """A token that reaches past it on both sides would be seen in neither piece."""

@@ -1,5 +1,6 @@
 """The mapping from token ids to their bytes and display strings."""
 
+import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache
 
@@ -28,6 +29,12 @@ class Vocabulary:
     def control_named(self) -> dict[str, int]:
         """The id of each control token, by its text."""
         return {self.token_string(token): token for token in self.control_ids}
+
+    @cached_property
+    def any_control(self) -> re.Pattern[str]:
+        """A pattern for the text of any control token, which prefers the longest."""
+        names = sorted(self.control_named, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, names)) or "(?!)")
 
     def piece(self, token: int) -> bytes:
         """Return a token's bytes, which are empty for an id that only pads the vocabulary."""
