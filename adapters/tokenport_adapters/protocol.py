@@ -107,6 +107,8 @@ class Scoring(Struct, frozen=True):
     """Whether an engine that has all the logprobs may give `Step.row` in place of `Step.next`."""
     chosen: tuple[tuple[int, ...], ...] = ()
     """Further ids to score: a row for each position from `start` on, or one row for them all."""
+    search_id: int = 0
+    """A number that the calls of one beam search share, by which an engine may keep their cache."""
 
     def chosen_between(self, first: int, end: int) -> Sequence[tuple[int, ...]]:
         """Return a row of chosen ids for each of these prompt positions, or no rows."""

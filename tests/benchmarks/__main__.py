@@ -16,6 +16,7 @@ PARTS = (
     "sessions",
     "histories",
     "workers",
+    "streams",
     "scaling",
     "limits",
     "parsers",

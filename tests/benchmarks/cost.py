@@ -2,7 +2,7 @@
 
     cost.py BASE_URL PID [dialects | requests]
 
-With `dialects`, it gives only what a streamed token costs in chat, Responses and Messages.
+With `dialects`, it gives only what a streamed token costs in each dialect, round by round.
 With `requests`, it gives only what a request costs.
 
 The gateway (process PID and its children) serves the model "smol" from standin.py. CPU time is
@@ -14,7 +14,6 @@ import asyncio
 import itertools
 import json
 import os
-import statistics
 import sys
 import time
 
@@ -31,7 +30,8 @@ def family():
 
 
 def cpu_seconds():
-    return sum(sum(process.cpu_times()[:2]) for process in family())
+    """By Linux's clock for each process, since /proc counts only in hundredths of a second."""
+    return sum(time.clock_gettime(~process.pid << 3 | 2) for process in family())
 
 
 def body(**fields):
@@ -81,7 +81,7 @@ async def by_dialect(session):
         {name: await micros_each(call, 64, 1) for name, call in calls.items()} for _ in range(6)
     ]
     # The first round warms up.
-    return {name: statistics.median(each[name] for each in rounds[1:]) for name in calls}
+    return {name: [each[name] for each in rounds[1:]] for name in calls}
 
 
 async def micros_each(call, clients, rounds):

@@ -17,6 +17,7 @@ from tests.support.references.weights import random_model
 from tokenport_adapters.errors import LoadError
 from tokenport_adapters.local.drafts.draft_loader import load_speculator
 from tokenport_adapters.local.transformers.batching.kv_blocks import KVBlock
+from tokenport_adapters.local.transformers.batching.packing import PackedBatch
 from tokenport_adapters.local.transformers.causal_lm import CausalLM
 from tokenport_adapters.local.transformers.load import load as load_transformers
 from tokenport_adapters.protocol import Job, Sampling, Scoring, TensorRequest
@@ -27,7 +28,7 @@ WINDOWED = ["mistral", "gemma3_text", "gemma4_text", "gpt_oss", "olmo3", "llama4
 RECURRENT = ["qwen3_next", "qwen3_5_text", "lfm2", "granitemoehybrid", "falcon_h1"]
 RECURRENT += ["mamba2", "mamba"]
 AS_GGUF = ["cohere2", "lfm2", "granitemoehybrid", "mamba"]
-CASES = [("transformers", each) for each in WINDOWED + RECURRENT]
+CASES = [("transformers", each) for each in ["llama", *WINDOWED, *RECURRENT]]
 CASES += [("llama.cpp", each) for each in AS_GGUF]
 SLOTS = 6
 
@@ -278,6 +279,35 @@ def test_sequences_of_uneven_lengths_decode_in_one_pass(serve, architecture, mon
     monkeypatch.setattr(CausalLM, "forward", record)
     served.run(*(sampled(served.tokens(n), 10) for n in (16, 17, 19, 20)))
     assert rows[-7:-2] == [4] * 5
+
+
+PACKED = ["llama", "mistral", "gemma3_text", "olmo3", "cohere2", "moshi"]
+
+
+@pytest.mark.parametrize("architecture", [*PACKED, "gemma4_text", "llama4_text", "gpt_oss"])
+def test_newcomers_are_prefilled_in_the_pass_that_decodes(serve, architecture):
+    (served := serve("transformers", architecture)).restart()
+    driver, passes = served.driver, []
+    jobs = [sampled(served.tokens(n), 30, n, scoring=Scoring()) for n in (5, 7, 40, 90, 1)]
+    keys = [driver.submit(job) for job in jobs[:2]]
+    for _ in range(12):
+        driver.scheduler.step()
+    keys += map(driver.submit, jobs[2:])
+    embedding = served.runner._model._call.get_input_embeddings()
+    with embedding.register_forward_pre_hook(lambda _, given: passes.append(given[0].numel())):
+        driver.scheduler.step()
+    assert (sum(passes), len(passes) == 1) == (133, architecture in PACKED)
+    driver.drain()
+    for key, job in zip(keys, jobs, strict=True):
+        served.check(job, driver.outcomes[key])
+
+
+def test_a_model_that_fails_its_packed_trial_is_not_packed(tmp_path, monkeypatch):
+    monkeypatch.setattr(PackedBatch, "_mask", lambda *_, **__: None)
+    random_model("llama", vocab_size=1000).save_pretrained(tmp_path)
+    runner = load_transformers(ReplicaSpec("a", str(tmp_path), {"batch_tokens": 60})).runner
+    served = Served(runner, Reference(tmp_path))
+    served.run(*(sampled(served.tokens(n), 5) for n in (3, 110, 40)))
 
 
 def test_rejected_drafts_leave_no_trace_and_a_recurrent_model_refuses_them(served):

@@ -71,3 +71,35 @@ def test_an_encoder_decoder_model_with_absolute_positions_is_exact_in_a_batch(tm
         labels = torch.tensor([outcome.ids])
         logprobs = model(torch.tensor([job.encoder]), labels=labels).logits[0].log_softmax(-1)
         assert_close(outcome.logprobs, logprobs[range(len(outcome.ids)), outcome.ids])
+
+
+@torch.no_grad()
+def test_t5s_caches_are_copied_only_when_its_batch_changes(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 2, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=99, decoder_start_token_id=0, **sizes)
+    (model := transformers.T5ForConditionalGeneration(config).eval()).save_pretrained(tmp_path)
+    driver = Driver(load(ReplicaSpec("a", str(tmp_path), {"max_sequences": 3})).runner)
+    attend, used = torch.nn.functional.scaled_dot_product_attention, []
+
+    def record(query, key, *arguments, **options):
+        used.append(key)
+        return attend(query, key, *arguments, **options)
+
+    jobs = [
+        Job([0], count, encoder=tuple(prompt), logprobs=0, seed=count)
+        for prompt, count in zip(PROMPTS * 2, (20, 30, 25, 9, 70, 12), strict=True)
+    ]
+    keys = list(map(driver.submit, jobs))
+    driver.scheduler.step()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.nn.functional, "scaled_dot_product_attention", record)
+        for _ in range(10):
+            driver.scheduler.step()
+    # Each of two layers has one tensor of its own keys, and one of the encoder's.
+    assert (len(used), len({each.untyped_storage().data_ptr() for each in used})) == (40, 4)
+    driver.drain()
+    for job, key in zip(jobs, keys, strict=True):
+        ids = driver.outcomes[key].ids
+        logits = model(torch.tensor([job.encoder]), labels=torch.tensor([ids])).logits[0]
+        assert_close(driver.outcomes[key].logprobs, logits.log_softmax(-1)[range(len(ids)), ids])

@@ -10,11 +10,13 @@ from tests.support.engines.drive import Driver
 from tests.support.engines.toy_runner import (
     GREEDY,
     SIZE,
+    RecurrentToyRunner,
     ToyRunner,
     check,
     logits_after,
     random_job,
 )
+from tokenport_adapters.local.worker import beam_slots
 from tokenport_adapters.protocol import Job, Media, Sampling, Scoring, Step
 
 pytestmark = pytest.mark.quick
@@ -260,3 +262,67 @@ def test_memory_levels_off_over_a_hundred_thousand_distinct_prompts():
     retained = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert retained < 50_000
+
+
+def search_beams(driver, prompt, beams, steps, between=lambda: None):
+    """Act as the gateway does. Return how many tokens each call had to compute, step by step."""
+    rng, current, computed = random.Random(0), [prompt], []
+    for _ in range(steps):
+        jobs = [Job(x, 0, scoring=Scoring(len(x), next=beams, search_id=7)) for x in current]
+        outcomes = [driver.outcomes[driver.submit(job)] for job in jobs]
+        while not all(each.finish for each in outcomes):
+            driver.scheduler.step()
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            check(job, outcome)
+        pairs = list(zip(current, outcomes, strict=True))
+        computed.append({len(ids) - each.cached for ids, each in pairs})
+        current = rng.sample([[*ids, t] for ids, each in pairs for t, _ in each.next], beams)
+        between()
+    return computed
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(beam_slots, "monotonic", lambda: now[0])
+    return now
+
+
+@pytest.mark.usefixtures("clock")
+@pytest.mark.parametrize("runner", [ToyRunner, RecurrentToyRunner])
+@pytest.mark.parametrize("cache_tokens", [1000, 200])
+def test_a_beam_search_keeps_its_slots_and_its_turn_on_a_full_engine(runner, cache_tokens):
+    driver, others = Driver(runner(6, cache_tokens, 64)), {}
+
+    def flood():
+        for _ in range(8):
+            job = Job([len(others) % SIZE] * 25, 1 + len(others) % 9, sampling=GREEDY, eos_ids=(7,))
+            others[driver.submit(job)] = job
+        for _ in range(3):
+            driver.scheduler.step()
+
+    flood()
+    driver.submit(Job([3], 90))
+    assert search_beams(driver, list(range(20)), 3, 12, flood) == [{20}] + [{1}] * 11
+    assert sum(not driver.outcomes[key].finish for key in others) > 20
+    driver.drain()
+    for key, job in others.items():
+        check(job, driver.outcomes[key])
+
+
+@pytest.mark.usefixtures("clock")
+@pytest.mark.parametrize("beams", [4, 7])
+def test_a_beam_search_needs_no_more_slots_than_beams_and_ends_with_fewer(beams):
+    computed = search_beams(Driver(ToyRunner(slots=4)), list(range(20)), beams, 10)
+    assert (computed[1:] == [{1}] * 9) == (beams == 4)
+
+
+def test_an_ended_searchs_slots_go_to_others_and_never_keep_the_model_idle(clock):
+    driver = Driver(runner := ToyRunner(slots=4))
+    search_beams(driver, list(range(20)), 4, 3)
+    for token in range(4):
+        driver.submit(Job([token], 9))
+    driver.scheduler.step()
+    clock[0] += 1
+    driver.scheduler.step()
+    assert [len(batch) for batch in runner.batches[-2:]] == [1, 4]

@@ -1,15 +1,16 @@
 """The gateway's own CPU time, memory and start, beside LiteLLM's and smg's."""
 
 from functools import partial
-from statistics import median
 
 from tests.benchmarks import peers
+from tests.benchmarks.report import Median
 from tests.support.engines.servers import stand_in
 
 ROUNDS = 3
+UNGATHERED = "Tokenport, with gathering off"
 GATEWAYS = {
     "Tokenport": peers.tokenport,
-    "Tokenport, never holding tokens": partial(peers.tokenport, limits={"max_stream_delay": 0}),
+    UNGATHERED: partial(peers.tokenport, limits={"max_stream_delay": 0}),
     "LiteLLM": peers.litellm,
     "smg": peers.smg,
 }
@@ -30,7 +31,7 @@ def run(report):
             for _ in range(ROUNDS)
         ]
     costs = {
-        name: {key: median(each[name][key] for each in rounds) for key in FIGURES}
+        name: {key: Median(each[name][key] for each in rounds) for key in FIGURES}
         for name in GATEWAYS
     }
     for name, figures in costs.items():
@@ -43,7 +44,10 @@ def run(report):
     for key, target in targets.items():
         report.at_least(FIGURES[key][0], litellm[key] / ours[key], target)
     report.heading(f"Tokenport, as a multiple of smg {peers.SMG}")
-    for key in ("us_per_token", "us_per_token_top5"):
-        report.at_most(FIGURES[key][0], ours[key] / smg[key], 2)
+    for key, target in {"us_per_request": 2.5, "us_per_token": 1, "us_per_token_top5": 1.3}.items():
+        report.at_most(FIGURES[key][0], ours[key] / smg[key], target)
+    for key, target in {"us_per_token": 2, "us_per_token_top5": 2.4}.items():
+        name = f"{FIGURES[key][0]}, with gathering off"
+        report.at_most(name, costs[UNGATHERED][key] / smg[key], target)
     report.heading("Tokenport")
     report.at_most("memory", ours["rss_mb"], 150, "MB")

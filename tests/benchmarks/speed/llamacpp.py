@@ -15,7 +15,7 @@ PROMPT_TOKENS, OUTPUT_TOKENS = 16, 64
 ROUNDS = {1: 9, 16: 5}
 # The peers' defaults would narrow the choice, and so make less work of it.
 SAMPLED = {"temperature": 1, "top_p": 0.9, "top_k": 0, "min_p": 0, "seed": 1}
-MODES = {"greedy": ({"temperature": 0}, 0.9), "top_p": (SAMPLED, 0.8)}
+MODES = {"greedy": ({"temperature": 0}, 0.95), "top_p": (SAMPLED, 0.92)}
 BARE = "bare llama_decode loop, argmax"
 
 

@@ -1,6 +1,7 @@
 """The transformers engine, through the gateway, against the library's own `generate`."""
 
 import random
+from functools import partial
 from time import perf_counter
 
 import torch
@@ -36,26 +37,28 @@ def serve(gateway, prompts, lengths):
     return tokens_per_second(gateway.url, bodies, BATCH)
 
 
-def compare(gateway, prompts, lengths, rounds):
-    contenders = {
-        "generate": lambda: generate(prompts, lengths),
-        "Tokenport": lambda: serve(gateway, prompts, lengths),
-    }
-    return in_turns(contenders, rounds)
-
-
 def run(report):
     torch.set_num_threads(usable_cores())
     prompts = Prompts(PROMPT_TOKENS)
-    with attached({"engine": "transformers"}) as gateway:
-        compare(gateway, prompts, [4] * BATCH, rounds=1)
-        for name, lengths, rounds, target in (
-            ("16 equal requests", EQUAL, 3, 0.95),
-            ("64 requests of 8 to 128 tokens", MIXED, 1, 1.3),
+    with (
+        attached({"engine": "transformers"}) as usual,
+        attached({"engine": "transformers", "options": {"onednn": False}}) as without,
+    ):
+        ways = {"generate": generate, "Tokenport": partial(serve, usual)}
+        ways["Tokenport without oneDNN"] = partial(serve, without)
+
+        def compare(lengths, rounds):
+            return in_turns({x: partial(way, prompts, lengths) for x, way in ways.items()}, rounds)
+
+        compare([4] * BATCH, rounds=1)
+        for name, lengths, target in (
+            ("16 equal requests", EQUAL, 0.95),
+            ("64 uneven requests", MIXED, 1.4),
         ):
             report.heading(f"transformers, float32: {name}, {BATCH} at a time")
-            speeds = compare(gateway, prompts, lengths, rounds)
+            speeds = compare(lengths, rounds=3)
             for contender, speed in speeds.items():
                 report.figure(contender, speed, "tokens/s")
-            ratio = speeds["Tokenport"] / speeds["generate"]
-            report.at_least(f"Tokenport / generate, {name}", ratio, target)
+            for contender in list(ways)[1:]:
+                ratio = speeds[contender] / speeds["generate"]
+                report.at_least(f"{contender} / generate, {name}", ratio, target)

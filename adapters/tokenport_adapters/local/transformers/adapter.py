@@ -25,6 +25,7 @@ class TransformersOptions(LocalOptions):
     trust_remote_code: bool = False
     batch_tokens: PositiveInt = 512
     threads: PositiveInt | None = None
+    onednn: bool = True
 
     @model_validator(mode="after")
     def _placement_is_clear(self) -> Self:

@@ -67,6 +67,11 @@ class CacheLayout:
         if not (self.kv or self.states):
             raise CannotBatch("it leaves its cache empty")
 
+    @property
+    def windows(self) -> dict[int, int | None]:
+        """The window of each layer that attends, by the layer's index."""
+        return {at: each.window for at, each in enumerate(self._layers) if each.attends}
+
     def tensors(self, cache: Any) -> tuple[list[Any], list[Any]]:
         """Return each layer's keys and values, and all recurrent states, without copying them."""
         kv: list[Any] = []

@@ -25,7 +25,8 @@ class CausalLM:
         parameters = inspect.signature(module.forward).parameters
         self.takes_positions = "position_ids" in parameters
         self._cache_name = cache_name(parameters)
-        self._slices_logits = "logits_to_keep" in parameters
+        self.slices_logits = "logits_to_keep" in parameters
+        self.config = module.config.get_text_config(decoder=True)
         self._device, self.dtype = input_device(module), module.dtype
         self.states: Any = None
         """The last hidden states of the latest pass, if it was asked for them."""
@@ -56,14 +57,27 @@ class CausalLM:
             assert self.read_media
             further, self.position_shift = self.read_media(media, list(map(int, ids[0])))
             inputs |= further
-        arguments = {
-            name: torch.as_tensor(value, device=self._device)
-            for name, value in {"input_ids": ids, **inputs}.items()
-        }
+        arguments = self._on_device(input_ids=ids, **inputs)
         if self._cache_name:
             arguments |= {self._cache_name: cache, "use_cache": True}
-        if self._slices_logits:
+        if self.slices_logits:
             arguments["logits_to_keep"] = max(last, 1)
+        output = self._run(arguments, with_states, with_experts)
+        return output.logits[:, output.logits.shape[1] - last :], output.get(self._cache_name)
+
+    def logits_at(
+        self, ids: Any, positions: Any, columns: list[int], with_states: bool, with_experts: bool
+    ) -> Any:
+        """Return the logits of some columns of one row of ids, from a pass without a cache."""
+        arguments = self._on_device(input_ids=ids, position_ids=positions)
+        # An index on the host suits whichever device has the last layer.
+        arguments |= {"logits_to_keep": torch.tensor(columns or [0]), "use_cache": False}
+        return self._run(arguments, with_states, with_experts).logits[0, : len(columns)]
+
+    def _on_device(self, **inputs: Any) -> dict[str, Any]:
+        return {name: torch.as_tensor(each, device=self._device) for name, each in inputs.items()}
+
+    def _run(self, arguments: dict[str, Any], with_states: bool, with_experts: bool) -> Any:
         if with_states:
             arguments["output_hidden_states"] = True
         reader = self._expert_reader
@@ -71,8 +85,7 @@ class CausalLM:
             output = self._call(**arguments)
         self.experts = reader.take(*arguments["input_ids"].shape) if with_experts else None
         self.states = for_sampler(output.hidden_states[-1]) if with_states else None
-        logits = output.logits[:, output.logits.shape[1] - last :]
-        return logits, output.get(self._cache_name)
+        return output
 
 
 def cache_name(parameters: Container[str]) -> str | None:

@@ -62,7 +62,7 @@ def load(spec: ReplicaSpec) -> LoadedModel[Runner | Encoder]:
     torch_devices.keep_float32()
     module = _load_weights(spec, options, origin)
     reads_files = not torch_devices.copy_out_of_files(module)
-    if not options.compile:
+    if options.onednn and not options.compile:
         prefer_onednn(module)
     runner = _runner(module, spec, options, origin)
     runner.info = replace(runner.info, device=torch_devices.describe_devices(module))
@@ -89,16 +89,16 @@ def _runner(
 def _causal(
     module: Any, model: CausalLM, spec: ReplicaSpec, options: TransformersOptions
 ) -> Runner:
-    config = module.config.get_text_config(decoder=True)
     logits, cache = model.forward([[0, 1, 2]], None, last=1, with_experts=True)
-    info = EngineInfo(_context_length(config, spec), logits.shape[-1], _precision(module))
+    info = EngineInfo(_context_length(model.config, spec), logits.shape[-1], _precision(module))
     # A hook would have a compiled model compiled again.
     info = replace(info, routes_experts=model.experts is not None and not options.compile)
     if not options.compile:
         info = model.layers.described(info, lambda: model.forward([[0, 1, 2]], None, last=1))
     try:
-        layout = CacheLayout(cache, 3, masks_a_window(model, config))
-        rules = batch_rules(model, layout, config, info)
+        has_window = masks_a_window(model)
+        layout = CacheLayout(cache, 3, has_window)
+        rules = batch_rules(model, layout, info, has_window)
     except Exception as error:
         if is_out_of_memory(error):
             raise

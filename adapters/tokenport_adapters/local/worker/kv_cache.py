@@ -1,12 +1,13 @@
 """The KV cache's slots and the prefix cache: a freed slot keeps its tokens until it is evicted."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import count
 from typing import cast
 
 from tokenport_adapters.local.runner import RecurrentRunner, Runner
 from tokenport_adapters.local.worker.prompt_logprob_cache import PromptLogprobCache, common_prefix
+from tokenport_adapters.local.worker.sequence import Sequence
 from tokenport_adapters.local.worker.snapshots import (
     Snapshot,
     SnapshotPlan,
@@ -53,6 +54,10 @@ class KVCacheManager:
             if slot.logprob_cache and slot.logprob_cache.entries
         ]
 
+    def room_beside(self, running: Iterable[Sequence]) -> int:
+        """Return the room for tokens after these sequences' needs. It can be negative."""
+        return self._runner.capacity.cache_tokens - sum(each.num_tokens_needed for each in running)
+
     def longest_cached_prefix(self, tokens: list[int], cache_key: str) -> tuple[int, Slot]:
         """Look the tokens up in the prefix cache. Return the longest hit's length and its slot."""
 
@@ -72,15 +77,15 @@ class KVCacheManager:
         ahead = (each for each in slot.plan.positions if len(slot.tokens) <= each <= shared)
         return max(ahead, default=0)
 
-    def allocate(self, tokens: list[int], cache_key: str) -> Slot:
-        """Take an idle slot, and fill it with the longest cached prefix of the tokens.
+    def allocate(self, tokens: list[int], cache_key: str, usable: list[Slot]) -> Slot:
+        """Take one of these idle slots, and fill it with the longest cached prefix of the tokens.
 
-        Unless the prefix is reused in place, this evicts the least recently used idle slot.
+        Unless the prefix is reused in place, this evicts the first of them.
         """
         length, source = self.longest_cached_prefix(tokens, cache_key)
         # Truncating the source itself is cheapest, unless that loses most of what it holds.
-        in_place = source in self.idle and length > 0 and 2 * length >= len(source.tokens)
-        slot = source if in_place else self.idle[0]
+        in_place = source in usable and length > 0 and 2 * length >= len(source.tokens)
+        slot = source if in_place else usable[0]
         self.idle.remove(slot)
         kept = self._fill(slot, source, length)
         slot.plan = SnapshotPlan(kept)
@@ -133,10 +138,10 @@ class KVCacheManager:
         for slot in self._all:
             self.clear(slot)
 
-    def evict(self, tokens: int) -> None:
+    def evict(self, tokens: int, last: Collection[Slot]) -> None:
         """Evict idle slots, least recently used first, until they hold at most `tokens` tokens."""
         held = sum(slot.size for slot in self.idle)
-        for slot in self.idle:
+        for slot in sorted(self.idle, key=last.__contains__):
             if held <= tokens:
                 return
             held -= slot.size

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-from bisect import insort
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain
@@ -12,6 +11,7 @@ from tokenport_adapters.local.drafts.speculator import Speculator
 from tokenport_adapters.local.runner import LayerRunner, MoeRunner, Runner, TokenChunk
 from tokenport_adapters.local.sampling.arrays import Array
 from tokenport_adapters.local.sampling.batch_sampler import Sampled
+from tokenport_adapters.local.worker.beam_slots import BeamSlots
 from tokenport_adapters.local.worker.ipc import Report, SequenceError
 from tokenport_adapters.local.worker.kv_cache import KVCacheManager, Slot
 from tokenport_adapters.local.worker.multi_pass import ChildSequence, is_multi_pass
@@ -19,16 +19,11 @@ from tokenport_adapters.local.worker.multi_pass_scheduler import MultiPassSchedu
 from tokenport_adapters.local.worker.out_of_memory import DOES_NOT_FIT, StepLimits, is_out_of_memory
 from tokenport_adapters.local.worker.sequence import SamplingResources, Sequence
 from tokenport_adapters.local.worker.step_sampling import sample_together
+from tokenport_adapters.local.worker.waiting_queue import WaitingQueue
 from tokenport_adapters.protocol import Job, Step
 
 log = logging.getLogger(__name__)
 
-# A shared prefix at least this long is worth a step's wait, so that it is computed only once.
-_MIN_SHARED_PREFIX = 16
-# Each sequence that waits for a prefix is compared with every slot at every step.
-_MAX_SKIPPED = 16
-# A prefill leaves snapshots for this many of the sequences that wait behind it.
-_LOOKAHEAD = 64
 # A pass holds the attention weights of all layers, however few are wanted.
 _CHUNK_WITH_ATTENTIONS = 64
 
@@ -49,9 +44,9 @@ class Scheduler:
         self._send = send
         self._kv_cache, self._limits = KVCacheManager(runner), StepLimits(runner.capacity)
         self._sequences: dict[int, Sequence] = {}
-        self._waiting: list[Sequence] = []
         self._running: dict[Sequence, Slot] = {}
-        self._newly_queued: list[Sequence] = []
+        self._beam_slots = BeamSlots()
+        self._waiting = WaitingQueue(self._kv_cache, self._beam_slots, self._running)
         self._report: Report = []
         self._lora = ""
 
@@ -69,7 +64,8 @@ class Scheduler:
             self._multi_pass.submit(sequence, self._report)
         else:
             self._sequences[key] = sequence
-            self._enqueue(sequence)
+            self._beam_slots.add_call(sequence)
+            self._waiting.add(sequence)
 
     def cancel(self, key: int) -> None:
         """Remove a sequence and free its slot. This also ends a sequence that has finished."""
@@ -83,11 +79,12 @@ class Scheduler:
     def step(self) -> None:
         """Preempt, schedule, evict from the prefix cache, run the batch, and send its outputs."""
         for child in self._multi_pass.advance(self._report):
-            self._enqueue(child)
+            self._waiting.add(child)
+        self._beam_slots.drop_ended_searches()
         self._preempt()
         chunks = self._schedule()
         drafted = self._add_drafts(chunks) if self._speculator else 0
-        self._kv_cache.evict(self._free_tokens() - drafted)
+        self._kv_cache.evict(self._free_tokens() - drafted, last=self._beam_slots.held)
         self._report_queued()
         if self._report:
             self._flush()
@@ -118,20 +115,15 @@ class Scheduler:
                 if batch := {each: chunks[each] for each in group if each in self._running}:
                     yield lora, batch
 
-    def _enqueue(self, sequence: Sequence) -> None:
-        insort(self._waiting, sequence, key=lambda waiting: waiting.priority_key)
-        self._newly_queued.append(sequence)
-
     def _drop(self, sequence: Sequence) -> None:
+        self._beam_slots.remove_call(sequence)
         if sequence in self._running:
             self._kv_cache.free(self._running.pop(sequence))
-        elif sequence in self._waiting:
-            self._waiting.remove(sequence)
+        else:
+            self._waiting.discard(sequence)
 
     def _free_tokens(self) -> int:
-        """Return the KV cache's room after the running sequences' needs. It can be negative."""
-        needed = sum(each.num_tokens_needed for each in self._running)
-        return self._runner.capacity.cache_tokens - needed
+        return self._kv_cache.room_beside(self._running)
 
     def _preempt(self) -> None:
         """Preempt running sequences until the rest fit in the KV cache.
@@ -142,7 +134,7 @@ class Scheduler:
         while self._free_tokens() < 0:
             victim = max(self._running, key=lambda sequence: sequence.priority_key)
             self._kv_cache.free(self._running.pop(victim))
-            self._enqueue(victim)
+            self._waiting.add(victim)
 
     def _recover_memory(self, tokens: int) -> None:
         """Preempt all sequences and empty the KV cache, after a pass of `tokens` found no memory.
@@ -154,7 +146,7 @@ class Scheduler:
         for sequence in list(self._running):
             if can_retry:
                 self._kv_cache.free(self._running.pop(sequence))
-                self._enqueue(sequence)
+                self._waiting.add(sequence)
             else:
                 self._fail(sequence.key, DOES_NOT_FIT)
         self._kv_cache.clear_all()
@@ -201,7 +193,7 @@ class Scheduler:
         media = sequence.job.media if start < sequence.media_end else ()
         end = sequence.media_end if media else min(sequence.num_tokens_needed, start + budget)
         if self._runner.capacity.snapshots and not media:
-            self._plan_for_waiting(sequence, slot)
+            self._waiting.plan_snapshots(sequence, slot)
             end = slot.plan.chunk_end(start, end)
         num_logits = max(0, end - max(start, sequence.first_logits_position))
         job, tokens = sequence.job, sequence.tokens[start:end]
@@ -210,34 +202,14 @@ class Scheduler:
             slot.index, start, tokens, num_logits, media, job.encoder, *wants, speech=job.speech
         )
 
-    def _plan_for_waiting(self, sequence: Sequence, slot: Slot) -> None:
-        """Plan snapshots where waiting sequences branch off from what this one has yet to read."""
-        if len(slot.tokens) < len(sequence.job.prompt):
-            waiting = self._waiting[:_LOOKAHEAD]
-            shared = {each.tokens_shared_with(sequence, each.logprob_cache.end) for each in waiting}
-            slot.plan.add_branches(each for each in shared if each >= len(slot.tokens))
-
     def _admit_waiting(self) -> Iterator[Sequence]:
-        """Admit waiting sequences in order, while they fit, and yield those that must run.
-
-        One that waits for a shared prefix is skipped, and its room in the KV cache is reserved.
-        """
-        skipped = reserved = 0
-        while skipped < min(len(self._waiting), len(self._kv_cache.idle), _MAX_SKIPPED):
-            sequence = self._waiting[skipped]
-            if len(self._running) >= self._limits.sequences:
-                return
-            # Each running sequence needs room for one more token at the very next step.
-            if reserved + sequence.num_tokens_needed + len(self._running) > self._free_tokens():
-                return
-            if self._should_wait_for_prefix(sequence):
-                skipped, reserved = skipped + 1, reserved + sequence.num_tokens_needed + 1
-                continue
-            self._admit(self._waiting.pop(skipped))
+        """Admit waiting sequences while they fit, and yield those that must run."""
+        for sequence, slots in self._waiting.admissible(self._limits.sequences):
+            self._admit(sequence, slots)
             if sequence in self._running:
                 yield sequence
 
-    def _admit(self, sequence: Sequence) -> None:
+    def _admit(self, sequence: Sequence, slots: list[Slot]) -> None:
         """Start a sequence from the prefix cache, or finish it if all its logprobs are cached."""
         logprob_cache = sequence.logprob_cache
         scores = tuple(logprob_cache.fill_from(self._kv_cache.logprob_caches))
@@ -246,8 +218,9 @@ class Scheduler:
             step = Step(scores=scores, cached=sequence.num_tokens_needed, finish="length")
         else:
             reusable = sequence.tokens[: sequence.max_cached_tokens(logprob_cache.end)]
-            slot = self._kv_cache.allocate(reusable, sequence.job.cache_key)
+            slot = self._kv_cache.allocate(reusable, sequence.job.cache_key, slots)
             self._running[sequence] = slot
+            self._beam_slots.assign(slot, sequence)
             # The model takes all of a prompt's media in one pass, with the whole of their tokens.
             if len(slot.tokens) < sequence.media_end:
                 self._kv_cache.clear(slot)
@@ -256,26 +229,13 @@ class Scheduler:
             slot.logprob_cache, step = logprob_cache, Step(scores=scores, cached=len(slot.tokens))
         self._report.append((sequence.key, step))
 
-    def _should_wait_for_prefix(self, sequence: Sequence) -> bool:
-        """Return whether running sequences are about to prefill much of this one's prompt."""
-        scored, upcoming = sequence.logprob_cache.available_end(self._kv_cache.logprob_caches), 0
-        for other, slot in self._running.items():
-            shared = sequence.tokens_shared_with(other, scored)
-            upcoming = max(upcoming, self._kv_cache.upcoming_prefix(slot, shared))
-        if upcoming < _MIN_SHARED_PREFIX:
-            return False
-        reusable = sequence.tokens[: sequence.max_cached_tokens(scored)]
-        saved = upcoming - self._kv_cache.longest_cached_prefix(reusable, sequence.job.cache_key)[0]
-        return saved > 0 and saved >= min(_MIN_SHARED_PREFIX, sequence.num_tokens_needed - upcoming)
-
     def _report_queued(self) -> None:
         self._report += [
             (sequence.key, Step(queued=True))
-            for sequence in self._newly_queued
+            for sequence in self._waiting.take_newly_queued()
             if sequence not in self._running
             and (sequence.key in self._sequences or isinstance(sequence, ChildSequence))
         ]
-        self._newly_queued.clear()
 
     def _execute(self, lora: str, chunks: dict[Sequence, TokenChunk]) -> bool:
         """Run one forward pass under one LoRA adapter, and give each sequence its logits.

@@ -45,6 +45,8 @@ class Sequence:
 
     def __init__(self, key: int, job: Job, resources: SamplingResources) -> None:
         self.key, self.job, self.resources = key, job, resources
+        self.priority_key = job.priority, key
+        """The scheduling order: a lower key runs first, and is preempted last."""
         self.media_end = job.media[-1].end if job.media else 0
         self.output = list(job.output)
         self.logprob_cache = PromptLogprobCache(job)
@@ -68,11 +70,6 @@ class Sequence:
     @property
     def _length(self) -> int:
         return len(self.job.prompt) + len(self.output)
-
-    @property
-    def priority_key(self) -> tuple[int, int]:
-        """The scheduling order: a lower key runs first, and is preempted last."""
-        return self.job.priority, self.key
 
     @property
     def num_tokens_needed(self) -> int:

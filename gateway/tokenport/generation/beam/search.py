@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack, aclosing
+from itertools import count
 from time import monotonic
 
 from msgspec.structs import replace
@@ -19,6 +20,7 @@ from tokenport_adapters.protocol import Job, Sampling, Scoring, Step
 
 # What vLLM lists unless it is told otherwise.
 _USUAL_TOP_COUNT = 20
+_search_ids = count(1)
 
 
 def first_beam_job(job: Job, search: BeamSearchParams, vocab_size: int) -> Job:
@@ -56,7 +58,7 @@ class BeamSearch:
         self._top_count = self._first_job.scoring.next
         self._groups = self._stepper.start()
         self._length, self._max_tokens = 0, job.max_tokens
-        self.replica = ""
+        self._id, self.replica = next(_search_ids), ""
 
     def results(self) -> list[tuple[Beam, float]]:
         """Return the best beams so far, with their scores."""
@@ -69,10 +71,9 @@ class BeamSearch:
             began = monotonic()
             while self._length < self._max_tokens and any(each.running for each in self._groups):
                 if self._length == 1 and (replica := self._lease.replica):
-                    # Half of the slots are for the beams, and half for their continuations.
-                    await stack.enter_async_context(
-                        replica.cache_slots.reserve(2 * self._search.beams)
-                    )
+                    # A server needs slots for the beams, and as many for their continuations.
+                    slots = self._search.beams * (1 if replica.engine.local else 2)
+                    await stack.enter_async_context(replica.cache_slots.reserve(slots))
                     began = monotonic()
                 await self._step()
                 if max_time is not None and monotonic() - began > max_time:
@@ -114,9 +115,8 @@ class BeamSearch:
 
     async def _fetch_top(self, next_logprobs: NextTokenLogprobs, top_count: int) -> None:
         tokens = [*self._first_job.prompt, *next_logprobs.ids]
-        next_logprobs.add_step(
-            await self._call_engine(tokens, Scoring(len(tokens), next=top_count, for_beam=True))
-        )
+        scoring = Scoring(len(tokens), next=top_count, for_beam=True, search_id=self._id)
+        next_logprobs.add_step(await self._call_engine(tokens, scoring))
 
     async def _fetch_token(self, next_logprobs: NextTokenLogprobs, token: int) -> None:
         tokens = [*self._first_job.prompt, *next_logprobs.ids, token]

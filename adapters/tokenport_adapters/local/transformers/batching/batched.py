@@ -1,11 +1,8 @@
-"""The runner that batches a causal model, whether its layers attend, slide or are recurrent.
+"""The runner that batches a causal model, whether its layers attend, slide or are recurrent."""
 
-Sequences that decode together stay where they are in one `KVBlock`, and a new sequence takes the
-row of one that has left.
-"""
-
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 from weakref import WeakSet
 
@@ -13,21 +10,38 @@ import numpy as np
 
 from tokenport_adapters.local.runner import Capacity, RunnerLoras, TokenChunk
 from tokenport_adapters.local.sampling.arrays import Array, array_module
+from tokenport_adapters.local.transformers.batching.block_table import BlockTable
 from tokenport_adapters.local.transformers.batching.kv_blocks import (
-    BlockRow,
+    BlockCache,
     KVBlock,
     RecurrentState,
 )
-from tokenport_adapters.local.transformers.batching.padding import BatchRules
+from tokenport_adapters.local.transformers.batching.packing import PackedBatch, packed_attention
+from tokenport_adapters.local.transformers.batching.padding import BatchRules, extent
 from tokenport_adapters.local.transformers.cache_layers import CacheLayout, can_update_in_place
 from tokenport_adapters.local.transformers.causal_lm import CausalLM, for_sampler
 from tokenport_adapters.protocol import EngineInfo, TensorPart
 
-# A decode batch's KV cache is copied once in this many steps.
-_SPARE_COLUMNS = 64
-# A token with its draft is no wider than this.
-_WIDEST_DECODE = 17
-_Parts = defaultdict[int, list[Array]]
+
+class _Outputs:
+    """What a step's passes have given for each slot, in the order of its tokens."""
+
+    def __init__(self) -> None:
+        self.logits: dict[int, list[Array]] = defaultdict(list)
+        self.states: dict[int, list[Array]] = defaultdict(list)
+        self.experts: dict[int, list[Array]] = defaultdict(list)
+        self.parts: dict[int, list[TensorPart]] = defaultdict(list)
+
+    def add(self, model: CausalLM, chunk: TokenChunk, logits: Array, row: int, end: int) -> None:
+        """Take a chunk's share of the latest pass, in whose `row` it came before column `end`."""
+        own = slice(end - len(chunk.tokens), end)
+        self.logits[chunk.slot].append(logits)
+        if chunk.wants_states:
+            self.states[chunk.slot].append(model.states[row, own])
+        if chunk.wants_experts:
+            self.experts[chunk.slot].append(model.experts[row, own])
+        if chunk.layers:
+            self.parts[chunk.slot] += model.layers.parts(chunk, row, own)
 
 
 class BatchedRunner:
@@ -47,160 +61,126 @@ class BatchedRunner:
         self.states: dict[int, Array] = {}
         self.experts: dict[int, Array] = {}
         self.parts: dict[int, list[TensorPart]] = {}
-        self._rows: dict[int, BlockRow] = {}
+        self._table = BlockTable(layout, capacity.slots)
         self._shared_states: WeakSet[RecurrentState] = WeakSet()
-        self._updates_in_place = can_update_in_place()
+        self._can_update_in_place = can_update_in_place()
 
     def forward(self, chunks: list[TokenChunk]) -> list[Array]:
         # States are copied only here, where the scheduler can recover if memory runs out.
         while self._shared_states:
             self._shared_states.pop().detach()
-        logits, states, experts = (_Parts(list) for _ in range(3))
-        self.parts = defaultdict(list)
+        outputs = _Outputs()
         for part in [chunks] if self._rules.extends_in_chunks else _token_by_token(chunks):
-            for batch in self._rules.batches(part):
-                with self._model.layers.watching([chunk.layers for chunk in batch]):
-                    self._run(batch, logits, states, experts)
-        self._release_sparse_blocks()
-        self.states = {slot: _joined(parts) for slot, parts in states.items()}
-        self.experts = {slot: _joined(parts) for slot, parts in experts.items()}
-        return [_joined(logits[chunk.slot]) for chunk in chunks]
+            for batches in self._rules.passes(part, self._updates_in_place):
+                with self._model.layers.watching([each.layers for each in chain(*batches)]):
+                    if len(batches) == 1:
+                        self._run(batches[0], outputs)
+                    else:
+                        self._run_packed(batches, outputs)
+        self._table.release_sparse_blocks()
+        self.states = {slot: _joined(parts) for slot, parts in outputs.states.items()}
+        self.experts = {slot: _joined(parts) for slot, parts in outputs.experts.items()}
+        self.parts = outputs.parts
+        return [_joined(outputs.logits[chunk.slot]) for chunk in chunks]
 
     def copy_prefix(self, source: int, target: int, length: int) -> int:
-        row = self._rows[source]
-        if self._rules.is_recurrent and length != row.length:
-            self._rows.pop(target, None)
+        if not self._can_go_on_from(source, length):
+            self._table.truncate(target, 0)
             return 0
         return self.restore(source, target, length, self.snapshot(source))
 
     def truncate(self, slot: int, length: int) -> int:
-        if length == 0:
-            self._rows.pop(slot, None)
-            return 0
-        if length == self._rows[slot].length:
-            return length
-        if kept := self.copy_prefix(slot, slot, length):
-            # After a rejected draft, the row can then go on in place.
-            block = self._rows[slot].block
-            block.end = max(row.end for row in self._rows.values() if row.block is block)
+        kept = length if length and self._can_go_on_from(slot, length) else 0
+        self._table.truncate(slot, kept)
         return kept
 
     def snapshot(self, slot: int) -> RecurrentState:
-        self._shared_states.add(state := self._rows[slot].state)
+        self._shared_states.add(state := self._table.rows[slot].state)
         return state
 
     def restore(self, source: int, target: int, length: int, snapshot: object) -> int:
         assert isinstance(snapshot, RecurrentState)
-        self._rows[target] = replace(self._rows[source], length=length, state=snapshot)
+        rows = self._table.rows
+        rows[target] = replace(rows[source], length=length, state=snapshot)
         return length
 
-    def _run(
-        self, batch: list[TokenChunk], logits: _Parts, states: _Parts, experts: _Parts
-    ) -> None:
-        """Run one padded forward pass, and add what it gives to each slot's parts."""
-        past, width = max(chunk.start for chunk in batch), max(len(chunk.tokens) for chunk in batch)
+    @property
+    def _updates_in_place(self) -> bool:
         # A compiled model would be compiled again for views, so it gets a cache that copies.
-        in_place = width if self._updates_in_place and not self._model.is_compiled else 0
-        if block := self._block_for(batch, past, in_place):
-            batch = self._assign_rows(batch, block)
+        return self._can_update_in_place and not self._model.is_compiled
+
+    def _can_go_on_from(self, slot: int, length: int) -> bool:
+        return not self._rules.is_recurrent or length == self._table.rows[slot].length
+
+    def _run(self, batch: list[TokenChunk], outputs: _Outputs) -> None:
+        """Run one padded forward pass."""
+        (past, width), block = extent(batch), None
+        # A plain model can start the cache itself.
+        if past or not self._layout.is_plain:
+            block, batch = self._table.gather(batch, past, width * self._updates_in_place)
         ends = [self._rules.indent(chunk, width) + len(chunk.tokens) for chunk in batch]
         wanted = [end - c.num_logits for c, end in zip(batch, ends, strict=True) if c.num_logits]
         first = min(wanted, default=width)
-        output, block = self._pass(batch, block, past, width, in_place, width - first)
+        logits, block = self._pass(batch, block, width - first)
         for index, (chunk, end) in enumerate(zip(batch, ends, strict=True)):
-            length, state = chunk.start + len(chunk.tokens), RecurrentState(block.states, index)
-            start = block.end - width + end - length
             shift = self._model.position_shift if chunk.media else self._position_shift(chunk)
-            self._rows[chunk.slot] = BlockRow(block, index, start, length, state, shift)
-            logits[chunk.slot].append(output[index, end - chunk.num_logits - first : end - first])
-            own = slice(end - len(chunk.tokens), end)
-            if chunk.wants_states:
-                states[chunk.slot].append(self._model.states[index, own])
-            if chunk.wants_experts:
-                experts[chunk.slot].append(self._model.experts[index, own])
-            if chunk.layers:
-                self.parts[chunk.slot] += self._model.layers.parts(chunk, index, own)
+            self._table.record(chunk, block, index, block.end - width + end, shift)
+            own = logits[index, end - chunk.num_logits - first : end - first]
+            outputs.add(self._model, chunk, own, index, end)
 
     def _pass(
-        self,
-        batch: list[TokenChunk],
-        block: KVBlock | None,
-        past: int,
-        width: int,
-        in_place: int,
-        last: int,
+        self, batch: list[TokenChunk], block: KVBlock | None, last: int
     ) -> tuple[Array, KVBlock]:
         """Return the logits of the batch's `last` columns, and the block that now has its cache."""
-        cache, given = None, []
-        if block:
-            kv, states = block.views(len(batch), past, in_place)
-            states = states if in_place else [each.clone() for each in states]
-            cache, given = self._layout.cache(kv, states, past, bool(in_place)), kv + states
-        ids, positions, mask = self._rules.lay_out(batch, past, width)
+        past, width = extent(batch)
+        own = block and BlockCache(block, len(batch), past, width, self._updates_in_place)
+        ids, positions, mask = self._lay_out(batch)
         inputs = {"attention_mask": mask}
         if self._model.takes_positions:
-            shifts = np.array([self._position_shift(chunk) for chunk in batch])
-            inputs["position_ids"] = positions + shifts[:, None]
-        wants = any(each.wants_states for each in batch), any(each.wants_experts for each in batch)
-        logits, cache = self._model.forward(ids, cache, last, batch[0].media, *wants, **inputs)
-        grown = KVBlock.of(self._layout, cache, len(batch), past + width)
-        if not (block and in_place):
-            return for_sampler(logits), grown
-        for view, result in zip(given, grown.tensors + grown.states, strict=True):
-            # A model may replace a tensor of its cache instead of writing into it.
-            if result is not view:
-                view.copy_(result)
-        block.end += width
-        return for_sampler(logits), block
+            inputs["position_ids"] = positions
+        given = ids, own and own.cache, last, batch[0].media, *_wants(batch)
+        logits, cache = self._model.forward(*given, **inputs)
+        if own:
+            return for_sampler(logits), own.grown_block(cache)
+        return for_sampler(logits), KVBlock.of(self._layout, cache, len(batch), width)
+
+    def _run_packed(self, batches: list[list[TokenChunk]], outputs: _Outputs) -> None:
+        """Run one forward pass for several padded batches."""
+        packed: list[PackedBatch] = []
+        inputs, ends = [], []
+        for batch in batches:
+            (past, width), offset = extent(batch), sum(each.size for each in packed)
+            block, batch = self._table.gather(batch, past, width)
+            cache = BlockCache(block, len(batch), past, width, in_place=True).cache
+            ids, positions, mask = self._lay_out(batch)
+            packed.append(PackedBatch(cache, mask, width))
+            inputs.append(np.stack([ids, positions]).reshape(2, 1, -1))
+            # The columns are taken at once, so that no later batch can be put in this block.
+            for index, chunk in enumerate(batch):
+                count, shift = len(chunk.tokens), self._position_shift(chunk)
+                self._table.record(chunk, block, index, block.end + count, shift)
+                ends.append((chunk, offset + index * width + count))
+            block.end += width
+        ids, positions = np.concatenate(inputs, axis=2)
+        wanted = [at for chunk, end in ends for at in range(end - chunk.num_logits, end)]
+        wants = _wants([chunk for chunk, _ in ends])
+        with packed_attention(self._model.config, self._layout, packed):
+            logits = for_sampler(self._model.logits_at(ids, positions, wanted, *wants))
+        for chunk, end in ends:
+            outputs.add(self._model, chunk, logits[: chunk.num_logits], 0, end)
+            logits = logits[chunk.num_logits :]
+
+    def _lay_out(self, batch: list[TokenChunk]) -> tuple[Array, Array, Array]:
+        ids, positions, mask = self._rules.lay_out(batch)
+        shifts = np.array([self._position_shift(chunk) for chunk in batch])
+        return ids, positions + shifts[:, None], mask
 
     def _position_shift(self, chunk: TokenChunk) -> int:
-        return self._rows[chunk.slot].position_shift if chunk.start else 0
+        return self._table.rows[chunk.slot].position_shift if chunk.start else 0
 
-    def _block_for(self, batch: list[TokenChunk], past: int, new: int) -> KVBlock | None:
-        """Return the block that most of the batch can grow in, or else a new one.
 
-        Return None if the model can start the cache itself.
-        """
-        rows = [self._rows[chunk.slot] for chunk in batch if chunk.start]
-        for block, _ in Counter(row.block for row in rows if row.can_grow).most_common(1):
-            has_states = len(block.states) == len(self._layout.states)
-            if has_states and block.has_room(len(batch), past, new):
-                return block
-        if not rows and self._layout.is_plain:
-            return None
-        if not 0 < new <= _WIDEST_DECODE:
-            return KVBlock.blank(self._layout, len(batch), past, new)
-        num_rows = max(len(batch), min(len(batch) + len(batch) // 4, self.capacity.slots))
-        return KVBlock.blank(self._layout, num_rows, past, _SPARE_COLUMNS)
-
-    def _assign_rows(self, batch: list[TokenChunk], block: KVBlock) -> list[TokenChunk]:
-        """Move the chunks' caches to the block's first rows. Return the chunks in row order."""
-        by_row: dict[int, TokenChunk] = {}
-        for chunk in batch:
-            row = self._rows.get(chunk.slot)
-            if row and row.block is block and row.can_grow and row.index < len(batch):
-                by_row[row.index] = chunk
-        placed = {chunk.slot for chunk in by_row.values()}
-        free = [index for index in range(len(batch)) if index not in by_row]
-        for slot, row in self._rows.items():
-            if row.block is block and row.index in free:
-                self._rows[slot] = row.copied_out()
-        for index, chunk in zip(free, (f for f in batch if f.slot not in placed), strict=True):
-            block.put(index, self._rows.get(chunk.slot))
-            by_row[index] = chunk
-        for index, chunk in by_row.items():
-            if chunk.start:
-                block.put_state(index, self._rows[chunk.slot].state)
-        return [by_row[index] for index in range(len(batch))]
-
-    def _release_sparse_blocks(self) -> None:
-        """Copy out rows that keep a far larger block alive, so that its memory is freed."""
-        in_use: dict[KVBlock, set[int]] = defaultdict(set)
-        for row in self._rows.values():
-            in_use[row.block].add(row.index)
-        for slot, row in self._rows.items():
-            if 2 * len(in_use[row.block]) <= row.block.rows:
-                self._rows[slot] = row.copied_out()
+def _wants(chunks: list[TokenChunk]) -> tuple[bool, bool]:
+    return any(each.wants_states for each in chunks), any(each.wants_experts for each in chunks)
 
 
 def _token_by_token(chunks: list[TokenChunk]) -> list[list[TokenChunk]]:

@@ -75,10 +75,29 @@ class KVBlock:
             for target, source in zip(self.states, state.tensors, strict=True):
                 target[index] = source[state.index]
 
-    def views(self, rows: int, past: int, new: int) -> tuple[list[Any], list[Any]]:
-        """Return the first `rows` rows: their last `past` columns with `new` more, and states."""
-        kv = [each[:rows, :, self.end - past : self.end + new] for each in self.tensors]
-        return kv, [each[:rows] for each in self.states]
+
+class BlockCache:
+    """A block's first `rows` rows and last `past` columns, as the cache of one forward pass."""
+
+    def __init__(self, block: KVBlock, rows: int, past: int, new: int, in_place: bool) -> None:
+        self._block, self._shape, self._in_place = block, (rows, past, new), in_place
+        columns = slice(block.end - past, block.end + new * in_place)
+        kv = [each[:rows, :, columns] for each in block.tensors]
+        states = [each[:rows] if in_place else each[:rows].clone() for each in block.states]
+        self.cache, self._views = block.layout.cache(kv, states, past, in_place), kv + states
+
+    def grown_block(self, cache: Any) -> KVBlock:
+        """Return the block that has the new tokens too, given the cache as the pass left it."""
+        rows, past, new = self._shape
+        grown = KVBlock.of(self._block.layout, cache, rows, past + new)
+        if not self._in_place:
+            return grown
+        for view, result in zip(self._views, grown.tensors + grown.states, strict=True):
+            # A model may replace a tensor of its cache instead of writing into it.
+            if result is not view:
+                view.copy_(result)
+        self._block.end += new
+        return self._block
 
 
 @dataclass(frozen=True, slots=True)

@@ -33,21 +33,29 @@ class BatchRules:
     position_band: Callable[[int], int] | None = None
     """For a model that takes a token's column for its position: a number that is equal for all
     positions which it treats alike."""
+    packs: bool = False
+    """Whether several padded batches can share a pass, by `packed_attention`."""
 
-    def batches(self, chunks: list[TokenChunk]) -> list[list[TokenChunk]]:
+    def passes(self, chunks: list[TokenChunk], may_pack: bool) -> list[list[list[TokenChunk]]]:
+        """Return the padded batches of each forward pass."""
+        batches = self._batches(list(filterfalse(_runs_alone, chunks)))
+        shared = [batches] if batches and self.packs and may_pack else [[x] for x in batches]
+        return shared + [[[chunk]] for chunk in chunks if _runs_alone(chunk)]
+
+    def _batches(self, chunks: list[TokenChunk]) -> list[list[TokenChunk]]:
         """Group chunks of similar size into batches, since padding costs as much as tokens do."""
 
         def size(chunk: TokenChunk) -> tuple[bool, int, int]:
             return self.is_recurrent and not chunk.start, len(chunk.tokens), chunk.start
 
         batches: list[list[TokenChunk]] = []
-        for chunk in sorted(filterfalse(_runs_alone, chunks), key=size):
+        for chunk in sorted(chunks, key=size):
             joined = [*batches[-1], chunk] if batches else []
             if joined and self._pads_little(joined) and self._is_exact(joined):
                 batches[-1] = joined
             else:
                 batches.append([chunk])
-        return batches + [[chunk] for chunk in chunks if _runs_alone(chunk)]
+        return batches
 
     def _pads_little(self, batch: list[TokenChunk]) -> bool:
         cached = [chunk.start * self.attends for chunk in batch]
@@ -67,7 +75,7 @@ class BatchRules:
                 return False
         if not (band := self.position_band):
             return True
-        past, width = max(chunk.start for chunk in batch), len(last.tokens)
+        past, width = extent(batch)
         columns = (past + self.indent(chunk, width) for chunk in batch)
         return all(
             column == chunk.start or band(chunk.start) == band(column + len(chunk.tokens) - 1)
@@ -78,8 +86,9 @@ class BatchRules:
         """Return how many of a batch's `width` new columns come before the chunk's tokens."""
         return width - len(chunk.tokens) if self.is_recurrent else 0
 
-    def lay_out(self, batch: list[TokenChunk], past: int, width: int) -> tuple[Array, Array, Array]:
+    def lay_out(self, batch: list[TokenChunk]) -> tuple[Array, Array, Array]:
         """Return the batch's padded input ids, position ids and attention mask."""
+        past, width = extent(batch)
         ids, positions = np.zeros((2, len(batch), width), dtype=np.int64)
         mask = np.zeros((len(batch), past + width), dtype=np.int64)
         for index, chunk in enumerate(batch):
@@ -89,6 +98,11 @@ class BatchRules:
             # No token sees the padding after it. Masked, that could have an empty window, and NaN.
             mask[index, past + first - chunk.start :] = 1
         return ids, positions, mask if self.attends else mask[:, past:]
+
+
+def extent(batch: list[TokenChunk]) -> tuple[int, int]:
+    """Return how many cached columns a padded batch has, and how many new ones."""
+    return max(chunk.start for chunk in batch), max(len(chunk.tokens) for chunk in batch)
 
 
 def _runs_alone(chunk: TokenChunk) -> bool:

@@ -1,4 +1,4 @@
-"""Short trials, at load, of how a model with more than full attention can be batched.
+"""Short trials, at load, of how a model can be batched.
 
 Nothing in transformers says whether a layer ignores padding or heeds its state, and that differs by
 model and by release. So each way of batching must first give the logits of a plain forward pass.
@@ -12,6 +12,7 @@ import torch
 
 from tokenport_adapters.local.runner import Capacity, TokenChunk
 from tokenport_adapters.local.transformers.batching.batched import BatchedRunner
+from tokenport_adapters.local.transformers.batching.packing import can_be_packed
 from tokenport_adapters.local.transformers.batching.padding import BatchRules
 from tokenport_adapters.local.transformers.cache_layers import (
     CacheLayout,
@@ -31,18 +32,27 @@ _ROUNDING_FACTOR = 4
 _HARMLESS_SHARE = 1e-5
 
 
-def batch_rules(model: CausalLM, layout: CacheLayout, config: Any, info: EngineInfo) -> BatchRules:
+def batch_rules(
+    model: CausalLM, layout: CacheLayout, info: EngineInfo, has_window: bool
+) -> BatchRules:
     """Return the fastest rules under which the model is exact, or raise `CannotBatch`."""
     if layout.kv and not model.takes_positions:
         raise CannotBatch("it takes no position ids")
     rules = BatchRules(info.context_length, bool(layout.kv), bool(layout.states))
-    if layout.is_plain:
+    # A packed pass knows only the windows that the cache has.
+    knows_masks = has_window == any(layout.windows.values()) and can_be_packed(model.config)
+    may_pack = knows_masks and model.slices_logits and not rules.is_recurrent
+    if layout.is_plain and not may_pack:
         return rules
     trial = _Trial(model, layout, info)
+    reads_length = trial.reads_cache_length()
+    rules = replace(rules, packs=may_pack and not reads_length and trial.packs_exactly(rules))
+    if layout.is_plain:
+        return rules
     rules = replace(
         rules,
         extends_in_chunks=not trial.ignores_state_in_chunks(),
-        position_band=_position_band(config) if trial.reads_cache_length() else None,
+        position_band=_position_band(model.config) if reads_length else None,
     )
     for pads_prompts in (True, False) if rules.is_recurrent else (True,):
         if not (fault := trial.fault(rules := replace(rules, pads_prompts=pads_prompts))):
@@ -50,11 +60,12 @@ def batch_rules(model: CausalLM, layout: CacheLayout, config: Any, info: EngineI
     raise CannotBatch(f"a trial batch {fault}")
 
 
-def masks_a_window(model: CausalLM, config: Any) -> bool:
+def masks_a_window(model: CausalLM) -> bool:
     """Return whether the model's masks hide old tokens, by narrowing the config's window a moment.
 
     The cache takes its window from the config, even where a plain forward pass ignores it.
     """
+    config = model.config
     windows = {key: size for key in _WINDOW_KEYS if (size := getattr(config, key, None))}
     if not windows:
         return False
@@ -132,17 +143,34 @@ class _Trial:
 
     def fault(self, rules: BatchRules) -> str | None:
         """Return what goes wrong as two sequences are prefilled, decoded, extended and cut back."""
-        # The served context may be shorter than the trial.
-        rules = replace(rules, context_length=len(_SEQUENCES[0]))
-        runner = BatchedRunner(self._model, self._layout, rules, self._info, Capacity(2, 0, 0))
-        try:
+
+        def run(runner: BatchedRunner) -> list[float]:
             errors = [self._step(runner, [0, 0], _PROMPT_LENGTHS)]
             snapshot = runner.snapshot(0)
             for done, count in ((0, 1), (1, 1), (2, 3)):
                 starts = [length + done for length in _PROMPT_LENGTHS]
                 errors.append(self._step(runner, starts, [count, count]))
             runner.restore(0, 0, _PROMPT_LENGTHS[0], snapshot)
-            errors.append(self._step(runner, _PROMPT_LENGTHS[:1], [2]))
+            return [*errors, self._step(runner, _PROMPT_LENGTHS[:1], [2])]
+
+        return self._fault_of(run, rules)
+
+    def packs_exactly(self, rules: BatchRules) -> bool:
+        """Return whether a packed pass is exact, and leaves a cache that a usual one can use."""
+        # In the second step, the two are too unlike for one padded batch in the trial's context.
+        steps = ([0], [7]), ([7, 0], [2, 7]), ([9, 7], [1, 1])
+        return not self._fault_of(
+            lambda runner: [self._step(runner, *each) for each in steps], replace(rules, packs=True)
+        )
+
+    def _fault_of(
+        self, run: Callable[[BatchedRunner], list[float]], rules: BatchRules
+    ) -> str | None:
+        # The served context may be shorter than the trial.
+        rules = replace(rules, context_length=len(_SEQUENCES[0]))
+        runner = BatchedRunner(self._model, self._layout, rules, self._info, Capacity(2, 0, 0))
+        try:
+            errors = run(runner)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
