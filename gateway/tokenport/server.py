@@ -1,6 +1,7 @@
 """The server behind `tokenport serve`: uvicorn, with graceful shutdown and signal handling."""
 
 import asyncio
+import ctypes
 import logging
 import math
 import os
@@ -63,6 +64,7 @@ class GatewayServer(uvicorn.Server):
         async def run_lifespan() -> None:
             try:
                 async with self._app.router.lifespan_context(self._app):
+                    _return_free_memory()
                     loaded.set()
                     if not worker:
                         log_ready(url, self._state.config)
@@ -142,6 +144,12 @@ class GatewayServer(uvicorn.Server):
 def log_ready(url: str, config: Config) -> None:
     log.info("ready at %s/v1, serving %s", url, ", ".join(config.models))
     log.info("the inspector is at %s/, and the API docs at %s/docs", url, url)
+
+
+def _return_free_memory() -> None:
+    """Have glibc give back what reading the tokenizers took. Other C libraries do so unasked."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _stop_with_supervisor(worker: WorkerRole) -> None:

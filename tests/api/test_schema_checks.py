@@ -7,6 +7,7 @@ import pytest
 from tests.support.chat import call_text, function, saying
 from tests.support.dialects import create_message, respond
 from tests.support.http import CHAT, joined, user
+from tokenport.api.common import constraints
 
 UNIQUE = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
 SCHEMA = {"type": "object", "properties": {"x": UNIQUE}}
@@ -68,3 +69,29 @@ def test_an_error_names_the_tool_and_the_place(qwen, schema, place):
     assert (error["code"], error["param"]) == ("invalid_grammar", "tools")
     assert "'faulty'" in error["message"] and place in error["message"]
     assert not any(word in error["message"] for word in ("lenient", "coerce", "x-guidance"))
+
+
+def test_a_schema_is_rewritten_once_and_any_change_makes_another_grammar(qwen, monkeypatch):
+    rewritten, rewrite = [], constraints.SchemaRewriter
+    monkeypatch.setattr(
+        constraints, "SchemaRewriter", lambda *x: rewritten.append(x) or rewrite(*x)
+    )
+    tools = [function("first", True, x={"const": 1}), function("second", True)]
+    changes = [
+        {},
+        {"tools": [function("first", True, x={"const": True}), tools[1]]},
+        {"tools": [function("first", False, x={"const": 1}), tools[1]]},
+        {"tool_choice": "required"},
+        {"parallel_tool_calls": False},
+        {"response_format": FORMAT},
+        {"chat_template_kwargs": {"enable_thinking": False}},
+    ]
+
+    def grammars():
+        for change in changes:
+            qwen.chat(user("a"), max_tokens=1, **{"tools": tools, **change})
+        return [job.grammar.lark for job in qwen.engine.jobs[-len(changes) :]]
+
+    first, count = grammars(), len(rewritten)
+    assert len(set(first)) == len(changes) <= count
+    assert (grammars(), len(rewritten)) == (first, count)

@@ -84,6 +84,12 @@ def smg(engine_url):
     return _started(command, "/readiness")
 
 
+def bare_relay(engine_url):
+    script = ROOT / "tests" / "benchmarks" / "bare_relay.py"
+    command = [sys.executable, "-P", script, engine_url, hub_model(SMOL) / "tokenizer.json"]
+    return _started(command, "/docs")
+
+
 def cost(start, engine_url, *arguments):
     with start(engine_url) as gateway:
         script = ROOT / "tests" / "benchmarks" / "cost.py"

@@ -6,11 +6,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-import httpx
 import msgspec
 import typer
 import uvloop
-from rich.console import Console
 
 from tokenport.batch.settings import BatchError
 from tokenport.cli.error_exit import fail
@@ -44,6 +42,8 @@ def perplexity(
 ) -> None:
     """Give a model's perplexity on texts of any length, as lm-eval computes it."""
     # Imported here, so that the other commands start no slower.
+    import httpx
+
     from tokenport.batch.sending.http_client import GatewayAddress
     from tokenport.batch.sending.served_models import only_model, served_models
     from tokenport.client import Client, GatewayError
@@ -91,6 +91,7 @@ def _read(path: Path) -> str:
 @contextmanager
 def _progress_bar() -> Iterator[Callable[[int, int], None]]:
     """Yield a function that shows a bar on a terminal, and otherwise a line at each tenth."""
+    from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
     console, tenths = Console(stderr=True), 0

@@ -3,17 +3,14 @@
 import json
 import sys
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-import httpx
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
-from tokenport.cli.comparison import ReplicaComparison, compare_replicas
 from tokenport.cli.error_exit import fail
-from tokenport.cli.replica_samples import VerifyError, sample_replicas
+
+if TYPE_CHECKING:
+    from tokenport.cli.comparison import ReplicaComparison
 
 _COLUMNS = (
     *("replica", "engine", "precision", "largest", "mean", "sampled", "tolerance"),
@@ -36,6 +33,12 @@ def verify(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
     """Check that a model's replicas agree with its first. Exits 1 if one does not."""
+    # Imported here, so that a serving gateway does not hold them in its memory.
+    import httpx
+
+    from tokenport.cli.comparison import compare_replicas
+    from tokenport.cli.replica_samples import VerifyError, sample_replicas
+
     base = url.rstrip("/").removesuffix("/v1")
     if api_key and not (api_key.strip().isascii() and api_key.strip().isprintable()):
         fail("the API key goes in a header, and so must be printable ASCII")
@@ -59,7 +62,11 @@ def verify(
     raise typer.Exit(0 if passed else 1)
 
 
-def _print_table(comparisons: list[ReplicaComparison]) -> None:
+def _print_table(comparisons: list["ReplicaComparison"]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     def show(value: float | None, form: str) -> str:
         return "-" if value is None else format(value, form)
 

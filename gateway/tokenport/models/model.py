@@ -7,11 +7,15 @@ from tokenport.config.schema import Limits, ModelConfig, ModelDefaults
 from tokenport.errors import ApiError
 from tokenport.media.processor_client import ProcessorClient
 from tokenport.text.chat.turn_cache import TurnCache
+from tokenport.text.grammar.output_schemas import OutputSchema
 from tokenport.text.load import ModelText
+from tokenport.text.lru_cache import LruCache
 from tokenport.text.tokenizer.base import Tokenizer
 from tokenport.text.tokenizer.encoding_cache import EncodingCache
 from tokenport.text.tokenizer.vocabulary import Vocabulary
-from tokenport_adapters.protocol import EngineInfo
+from tokenport_adapters.protocol import EngineInfo, Grammar
+
+_GRAMMAR_CHARS = 2**21
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -28,6 +32,10 @@ class Model:
     """A function that returns what the engines report now, which changes as servers attach."""
     turns: TurnCache = field(default_factory=TurnCache)
     encodings: EncodingCache = field(init=False)
+    grammars: LruCache[tuple[Grammar, list[OutputSchema]]] = field(
+        default_factory=lambda: LruCache(_GRAMMAR_CHARS)
+    )
+    """The grammars written lately, since each turn of an agent repeats its tools' schemas."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "encodings", EncodingCache(self.text.tokenizer))

@@ -72,6 +72,8 @@ class AttemptOwner(Protocol):
 
     def record_start(self) -> None: ...
 
+    def record_cached(self, tokens: int) -> None: ...
+
     def count_prompt(self) -> None: ...
 
     def can_fail_over(self) -> bool: ...
@@ -84,9 +86,8 @@ class Attempt:
 
     def __init__(self, pool: Pool, replica: Replica, job: Job, owner: AttemptOwner) -> None:
         self._pool, self._replica, self._job, self._owner = pool, replica, job, owner
-        self.cached_tokens: int | None = None
         self._holds_permit, self._running = True, False
-        self._is_ending = self._has_ended = False
+        self._is_ending = self._has_ended = self._knows_cached = False
         self._timeout_name: str | None = "first_token_timeout"
         self._last_activity = monotonic()
         self._waiting_task: asyncio.Task[object] | None = None
@@ -180,10 +181,11 @@ class Attempt:
         if step.drafted:
             self._replica.metrics.drafted.inc(step.drafted)
             self._replica.metrics.accepted.inc(step.accepted)
-        if step.cached is not None and self.cached_tokens is None:
-            self.cached_tokens, metrics = max(step.cached, 0), self._replica.metrics
+        if step.cached is not None and not self._knows_cached:
+            self._knows_cached, hits, metrics = True, max(step.cached, 0), self._replica.metrics
+            self._owner.record_cached(hits)
             metrics.cache_queries.inc(len(self._job.prompt) + len(self._job.output))
-            metrics.cache_hits.inc(self.cached_tokens)
+            metrics.cache_hits.inc(hits)
 
     def _with_scores(self, step: Step) -> Step:
         """Attach the prompt's logprobs, which were held back so that one replica gives them all."""

@@ -51,7 +51,9 @@ class SequenceRun:
         """Whether the latest attempt has given its replica's breaker its one success."""
         self._failures: list[FailedAttempt] = []
         """The failures since the sequence's last token."""
-        self._first_attempt: Attempt | None = None
+        self._attempts = 0
+        self.cached_tokens: int | None = None
+        """The prompt's tokens that hit the first replica's prefix cache, if it says."""
         self._spans: list[tuple[str, int]] = []
         """Each weight version that has made tokens, with the position of its first."""
         self.replica_names: list[str] = []
@@ -62,16 +64,12 @@ class SequenceRun:
     @property
     def replica_name(self) -> str:
         """The name of the latest replica, or an empty string if there was none yet."""
-        return self.replica.name if self._first_attempt else ""
+        return self.replica.name if self._attempts else ""
 
     @property
     def elapsed(self) -> float:
         """The seconds since an engine began to work on the sequence."""
         return monotonic() - self._started_at
-
-    @property
-    def cached_tokens(self) -> int | None:
-        return self._first_attempt.cached_tokens if self._first_attempt else None
 
     @property
     def versions(self) -> tuple[tuple[str, int], ...]:
@@ -97,7 +95,7 @@ class SequenceRun:
                 self.replica_names.append(replica.name)
             job = self._job_for(replica)
             attempt = Attempt(lease.pool, replica, job, self)
-            self._first_attempt = self._first_attempt or attempt
+            self._attempts += 1
             version, is_accepted, self._has_succeeded = replica.weight_version, False, False
             try:
                 async with aclosing(attempt.steps()) as steps:
@@ -194,6 +192,10 @@ class SequenceRun:
     def count_prompt(self) -> None:
         """Count the prompt as used, now that an engine has worked on it. Repeats do nothing."""
         self._usage.count_prompt(self._part_of or self._job, self.replica)
+
+    def record_cached(self, tokens: int) -> None:
+        if self._attempts == 1:
+            self.cached_tokens = tokens
 
     def record_start(self) -> None:
         """Record that the sequence has left the queue."""

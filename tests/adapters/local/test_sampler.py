@@ -10,8 +10,9 @@ from scipy.special import softmax
 
 from tokenport_adapters.errors import EngineError, JobRefused
 from tokenport_adapters.local.sampling.batch_sampler import SampleRequest, sample_batch
+from tokenport_adapters.local.sampling.host_sampler import sample_on_host
 from tokenport_adapters.local.sampling.logprobs import alternatives, check_logits, score
-from tokenport_adapters.local.sampling.sampler import draw
+from tokenport_adapters.local.sampling.sampler import draw, exponentials
 from tokenport_adapters.local.worker.sequence import SamplingResources, Sequence
 from tokenport_adapters.protocol import Job, Sampling
 
@@ -153,6 +154,26 @@ def test_a_batch_gives_the_tokens_and_alternatives_of_one_row_at_a_time(seed):
             assert (logprob.value, logprob.rank) == pytest.approx((each.value, each.rank), abs=1e-5)
             for name in ("top", "chosen"):
                 np.testing.assert_allclose(getattr(logprob, name), getattr(each, name), atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_narrowing_the_vocabulary_first_changes_no_token(seed):
+    chance = random.Random(seed)
+    for number in range(99 * seed, 99 * seed + 60):
+        job, output, _ = random_request(chance, number)
+        filters = {"top_p": chance.choice([0.0, 0.5, 0.9, 0.999999]), "min_p": 0.02, "top_k": 40}
+        more = dict(chance.sample(sorted(filters.items()), chance.randrange(3)))
+        job = replace(job, logprobs_mode="raw", sampling=replace(job.sampling, **more))
+        row = (random_logits(number) * chance.choice([0.1, 1, 4])).round(seed % 4)
+        token, logprob = sample_on_host(row, SampleRequest(job, output))
+        assert [token, *filter(None, [logprob])] == list(sample(row, job, output))
+
+
+def test_the_noise_is_philoxs_stream_for_the_seed_and_the_position():
+    for seed, position, count in [(2**64 - 1, 0, 7), (5, 9, 300), (5, 9, 3), (0, 2**40, 1)]:
+        bits = np.random.Philox(key=np.array([seed, position], np.uint64)).random_raw(count)
+        expected = -np.log(((bits >> np.uint64(12)) + 0.5) / 2**52)
+        assert exponentials(seed, position, count).tolist() == expected.tolist()
 
 
 def test_a_row_that_cannot_be_sampled_fails_alone():

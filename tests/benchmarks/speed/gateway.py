@@ -7,12 +7,14 @@ from tests.benchmarks.report import Median
 from tests.support.engines.servers import stand_in
 
 ROUNDS = 3
+BARE = "A bare relay on the same libraries"
 UNGATHERED = "Tokenport, with gathering off"
 GATEWAYS = {
     "Tokenport": peers.tokenport,
     UNGATHERED: partial(peers.tokenport, limits={"max_stream_delay": 0}),
     "LiteLLM": peers.litellm,
     "smg": peers.smg,
+    BARE: peers.bare_relay,
 }
 FIGURES = {
     "us_per_request": ("CPU for a request", "µs"),
@@ -49,5 +51,8 @@ def run(report):
     for key, target in {"us_per_token": 2, "us_per_token_top5": 2.4}.items():
         name = f"{FIGURES[key][0]}, with gathering off"
         report.at_most(name, costs[UNGATHERED][key] / smg[key], target)
+    report.heading(f"{BARE}, as a multiple of smg")
+    for key in ("us_per_request", "us_per_token", "us_per_token_top5"):
+        report.figure(FIGURES[key][0], costs[BARE][key] / smg[key], "x")
     report.heading("Tokenport")
     report.at_most("memory", ours["rss_mb"], 150, "MB")

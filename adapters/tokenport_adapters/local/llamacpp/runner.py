@@ -1,6 +1,9 @@
 """The forward pass through llama.cpp's batch interface. A slot is one of its sequence ids."""
 
+import ctypes
 import sys
+from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import Any
 
 import llama_cpp
@@ -51,8 +54,8 @@ class LlamaCppRunner:
         finally:
             if extra and self._memory:
                 self.truncate(spare_slot, 0)
-        ends = np.cumsum(outputs)
-        return list(np.split(self._outputs(int(ends[-1])), ends[:-1]))
+        rows = self._outputs(sum(outputs))
+        return [rows[start:end] for start, end in pairwise(accumulate(outputs, initial=0))]
 
     def scale_loras(self, scale: float) -> None:
         """Set the factor on every adapter's change to the weights, before any is added."""
@@ -105,7 +108,7 @@ class LlamaCppRunner:
         shape = (rows, self.info.vocab_size)
         if rows == 0:
             return np.empty(shape, dtype=np.float32)
-        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), shape)
+        return _view(ctypes.addressof(llama_cpp.llama_get_logits(self._context).contents), shape)
 
     def _keep_if_whole(self, slot: int, length: int) -> int:
         """Return `length` if the slot can be continued from there. Otherwise empty it and return 0.
@@ -120,3 +123,9 @@ class LlamaCppRunner:
             return length
         llama_cpp.llama_memory_seq_rm(self._memory, slot, -1, -1)
         return 0
+
+
+@lru_cache(maxsize=1)
+def _view(address: int, shape: tuple[int, int]) -> Array:
+    """Making a view costs as much as a greedy step's sampling, and the buffer seldom moves."""
+    return np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_float)), shape)

@@ -1,7 +1,7 @@
 """Samples for all of a step's sequences at once, on the device, with one transfer to the host.
 
-It draws the tokens of `sampler.py`. That one is for logits in the host's memory, where a row at a
-time stays in the processor's cache, and a filter can skip most of the vocabulary.
+It draws the tokens of `sampler.py`. For logits in the host's memory `host_sampler.py` is faster,
+since there a row at a time stays in the processor's cache.
 """
 
 import math

@@ -32,6 +32,11 @@ def apply_filters(logits: Array, sampling: Sampling) -> None:
         _drop_unlikely(logits, logprobs, min(log_eta, log_eta / 2 - _entropy(logprobs)))
 
 
+def negligible_share(mass: float, count: int) -> float:
+    """Return a probability below which top-p keeps no token: all such hold less than 1 - mass."""
+    return (1 - mass) / count / math.e
+
+
 def _drop_below(logits: Array, floor: Array) -> None:
     logits[logits < floor] = -math.inf
 
@@ -44,8 +49,7 @@ def _top_p(logits: Array, mass: float) -> None:
     xp, best = array_module(logits), logits.max()
     weights = logits - best
     log_total = xp.log(xp.exp(weights, out=weights).sum())
-    # Tokens below this hold less than 1 - mass between them, so they need no sorting.
-    floor = math.log((1 - mass) / len(logits)) - 1
+    floor = math.log(negligible_share(mass, len(logits)))
     (ids,) = xp.where(logits >= best + log_total + floor)
     logprobs = logits[ids] - best - log_total
     ordered = descending(logprobs)

@@ -55,6 +55,10 @@ def adjust(scores: Array, job: Job, output: list[int]) -> None:
         apply_timestamp_rules(scores, job.speech.timestamps, min(job.eos_ids), output)
 
 
+def needs_adjusting(job: Job, output: list[int]) -> bool:
+    return any(_edits(job, output)) or bool(job.speech and job.speech.timestamps)
+
+
 def adjust_rows(scores: Array, sequences: Sequence[tuple[Job, list[int]]]) -> None:
     """Adjust each row for its own job and output. Nothing is read back from the device."""
     by_stage: dict[_Stage, list[tuple[Array, Array, Array]]] = defaultdict(list)

@@ -1,6 +1,7 @@
 """The sampler. A sequence's next token is a pure function of logits, seed and position."""
 
 import math
+import threading
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from tokenport_adapters.local.sampling.logprobs import gather_logprobs
 from tokenport_adapters.protocol import Job, Logprob
 
 DRAW_BLOCK = 128
+_per_thread = threading.local()
 
 
 def sample_token(
@@ -79,7 +81,12 @@ def draw(scores: Array, seed: int, position: int) -> int:
 
 def exponentials(seed: int, position: int, count: int) -> Array:
     """Return `count` exponentially distributed numbers that depend only on seed and position."""
+    # A new generator would fetch entropy that it never uses, which takes longer than all else.
+    if not (philox := getattr(_per_thread, "philox", None)):
+        philox = _per_thread.philox = np.random.Philox(key=0)
+        _per_thread.start = philox.state
+    _per_thread.start["state"]["key"][:] = seed, position
+    philox.state = _per_thread.start
     # This uses raw bits, because NumPy promises a stable stream for those only.
-    key = np.array([seed, position], dtype=np.uint64)
-    bits = np.random.Philox(key=key).random_raw(count) >> np.uint64(12)
+    bits = philox.random_raw(count) >> np.uint64(12)
     return -np.log((bits + 0.5) / 2**52)

@@ -275,7 +275,11 @@ class Scheduler:
         return True
 
     def _update_from_output(
-        self, sequence: Sequence, chunk: TokenChunk, logits: Array, sampled: list[Sampled] | None
+        self,
+        sequence: Sequence,
+        chunk: TokenChunk,
+        logits: Array,
+        sampled: Iterator[Sampled] | None,
     ) -> None:
         if chunk.wants_states and isinstance(sequence, ChildSequence):
             sequence.record_states(chunk, self._runner.states[chunk.slot])
@@ -293,7 +297,7 @@ class Scheduler:
             self._kv_cache.cut_back(self._running[sequence], len(sequence.tokens) - 1)
         else:
             end = chunk.start + len(chunk.tokens)
-            step = sequence.accept(sampled[0]) if sampled else sequence.advance(logits, end)
+            step = sequence.accept(next(sampled)) if sampled else sequence.advance(logits, end)
             if isinstance(sequence, ChildSequence):
                 self._drop(sequence)
                 return

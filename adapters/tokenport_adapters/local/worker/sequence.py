@@ -160,7 +160,7 @@ class Sequence:
         return [SampleRequest(job, self.output, forbidden), *later]
 
     def accept(self, sampled: Sampled) -> Step:
-        """Append a token from the batched sampler."""
+        """Append a token that `sample_requests` asked for."""
         if isinstance(sampled, Exception):
             raise sampled
         step = self.append(*sampled)

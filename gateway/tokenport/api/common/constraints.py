@@ -1,9 +1,16 @@
 """Works out which parts a request's reply may have, and the grammar that constrains it."""
 
+from hashlib import sha256
+
 from msgspec.structs import replace
 
 from tokenport.api.common.messages import count_characters
-from tokenport.api.common.structured_outputs import ANY_OBJECT, StructuredOutputs, StructureFields
+from tokenport.api.common.structured_outputs import (
+    ANY_OBJECT,
+    ResponseFormat,
+    StructuredOutputs,
+    StructureFields,
+)
 from tokenport.api.common.tools import NamedChoice, ToolFields
 from tokenport.errors import ApiError, over_limit
 from tokenport.generation.plan import OutputOptions, Plan
@@ -17,6 +24,7 @@ from tokenport.text.grammar.schema_rewriter import SchemaRewriter
 from tokenport.text.json_schema import Schema, UnreadableSchema
 from tokenport.text.parsers.reasoning_parser import Phase, phase_after
 from tokenport.text.parsers.reply_parser import ReplyFormat
+from tokenport_adapters.protocol import Grammar
 
 
 class ReplyConstraints(StructureFields, ToolFields):
@@ -69,16 +77,32 @@ def with_grammar(output: OutputOptions, model: Model, request: StructureFields) 
     if not (field := request.constrained_by):
         return output
     charge_budget()
-    writer, schemas, start = LarkWriter(model.vocabulary), list[OutputSchema](), None
     tools = request if isinstance(request, ToolFields) else ToolFields()
-    if (structure := request.structure and request.structure[1]) and not tools.must_call:
+    structure = request.structure[1] if request.structure else None
+    calls = [(each.name, each.strict, each.schema_) for each in tools.callable]
+    source = repr((field, structure, calls, tools.must_call, tools.input_grammars, output.reply))
+    if not (written := model.grammars.get(key := sha256(source.encode()).digest())):
+        written = _write_grammar(model, field, structure, tools, output.reply)
+        model.grammars.put(key, written, len(source) + len(written[0].lark))
+    return replace(output, grammar=written[0], schemas=written[1])
+
+
+def _write_grammar(
+    model: Model,
+    field: str,
+    structure: ResponseFormat | StructuredOutputs | None,
+    tools: ToolFields,
+    reply: ReplyFormat | None,
+) -> tuple[Grammar, list[OutputSchema]]:
+    writer, schemas, start = LarkWriter(model.vocabulary), list[OutputSchema](), None
+    if structure and not tools.must_call:
         _check_size(model, count_characters(structure.source), field)
         if (schema := structure.answer_schema()) is not None:
             schemas.append(_rewritten(None, schema, field))
             start = writer.schema(schemas[-1].enforced)
         elif isinstance(structure, StructuredOutputs):
             start = structure.write(writer)
-    if reply := output.reply:
+    if reply:
         functions = dict.fromkeys((each.name for each in tools.callable), ANY_OBJECT)
         is_json = not reply.tools or reply.tools.syntax == "json"
         for each in tools.callable:
@@ -91,7 +115,7 @@ def with_grammar(output: OutputOptions, model: Model, request: StructureFields) 
     assert start
     grammar = writer.finish(start, field)
     _check_size(model, len(grammar.lark), field)
-    return replace(output, grammar=grammar, schemas=schemas)
+    return grammar, schemas
 
 
 async def check_grammar(plan: Plan, checker: GrammarChecker) -> Plan:

@@ -15,6 +15,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from tokenport.api.http.body import ARRIVED_KEY
 from tokenport.api.http.disconnect import CLOSED_KEY
 from tokenport.api.http.error_bodies import ErrorReply
+from tokenport.api.http.write_batching import BatchingTransport
 from tokenport.errors import ApiError, headers_too_large, request_timeout
 from tokenport.state import GatewayState
 
@@ -30,6 +31,7 @@ class GatewayProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.transport = cast(asyncio.Transport, BatchingTransport(transport))
         self.app_state = {CLOSED_KEY: self.loop.create_future()}
         self._gateway: GatewayState = self.config.app.state.gateway  # type: ignore[union-attr]
         self._waiting_since: float | None = monotonic()

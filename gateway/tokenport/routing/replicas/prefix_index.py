@@ -2,6 +2,8 @@
 
 from bisect import bisect_left
 from collections import OrderedDict
+from itertools import accumulate, count
+from operator import xor
 
 from tokenport_adapters.protocol import Job
 
@@ -12,11 +14,10 @@ _MOST_BLOCKS = 32_768
 
 def block_hashes(job: Job) -> list[int]:
     """Hash each whole block of a prompt with all before it. A collision costs only a cache miss."""
-    hashes, chain = [], hash(job.cache_key)
     tokens = iter(job.prompt[:_LONGEST_PREFIX])
-    for block in zip(*[tokens] * _BLOCK_TOKENS, strict=False):
-        hashes.append(chain := hash((chain, block)))
-    return hashes
+    # With no loop in Python, this is as quick as finding the same blocks in a cache would be.
+    blocks = zip(count(), *[tokens] * _BLOCK_TOKENS)
+    return list(accumulate(map(hash, blocks), xor, initial=hash(job.cache_key)))[1:]
 
 
 class PrefixIndex:

@@ -5,13 +5,12 @@ a long conversation would cost the square of its length.
 """
 
 from array import array
-from collections import OrderedDict
 from collections.abc import Sequence
 from hashlib import blake2b
-from threading import Lock
 from typing import NamedTuple
 
 from tokenport.text.chat.renderer import ChatInput
+from tokenport.text.lru_cache import LruCache
 
 _MOST_IDS = 2**22
 # What an entry takes besides its ids, counted in ids.
@@ -51,20 +50,12 @@ class TurnCache:
     """A model's cache, which drops the least recently used. Any thread may use it."""
 
     def __init__(self, most_ids: int = _MOST_IDS) -> None:
-        self._turns: OrderedDict[bytes, EncodedTurn] = OrderedDict()
-        self._room, self._lock = most_ids, Lock()
+        self._turns = LruCache[EncodedTurn](most_ids)
 
     def get(self, key: bytes) -> EncodedTurn | None:
-        with self._lock:
-            if turn := self._turns.get(key):
-                self._turns.move_to_end(key)
-            return turn
+        return self._turns.get(key)
 
     def put(self, key: bytes, turn: EncodedTurn) -> None:
         ids = None if turn.ids is None else array("I", turn.ids)
         packed = EncodedTurn(array("I", turn.segment), turn.characters, ids)
-        with self._lock:
-            if self._turns.setdefault(key, packed) is packed:
-                self._room -= packed.size
-            while self._room < 0:
-                self._room += self._turns.popitem(last=False)[1].size
+        self._turns.put(key, packed, packed.size)

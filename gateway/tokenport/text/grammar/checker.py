@@ -6,7 +6,6 @@ they hold up neither ordinary grammars nor the threads that other requests use.
 
 import asyncio
 import json
-from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
@@ -15,6 +14,7 @@ from tokenport.errors import ApiError
 from tokenport.text.grammar import compiler
 from tokenport.text.grammar.compiler import Action, GrammarTask, GrammarVerdict
 from tokenport.text.grammar.output_schemas import OutputSchema
+from tokenport.text.lru_cache import LruCache
 from tokenport_adapters._common.child_process import HelperProcess
 from tokenport_adapters.protocol import Grammar
 
@@ -56,8 +56,7 @@ class GrammarChecker:
         """`seconds` is the most CPU time that a grammar may take."""
         self._quick, self._slow = _CompilerWorker(_QUICK_SECONDS), _CompilerWorker(seconds)
         self._running: dict[bytes, asyncio.Task[GrammarVerdict | None]] = {}
-        self._verdicts: OrderedDict[bytes, GrammarVerdict] = OrderedDict()
-        self._cached_chars = 0
+        self._verdicts = LruCache[GrammarVerdict](_CACHED_CHARS)
 
     async def check(self, grammar: Grammar, schemas: Sequence[OutputSchema] = ()) -> None:
         """Raise `ApiError` if the grammar does not compile, or a schema could check no output."""
@@ -99,7 +98,6 @@ class GrammarChecker:
         """Return the verdict on a grammar, or None if it is slow and too many such are waiting."""
         key = sha256(f"{action} {text}".encode()).digest()
         if verdict := self._verdicts.get(key):
-            self._verdicts.move_to_end(key)
             return verdict
         if key not in self._running:
             self._running[key] = asyncio.create_task(self._compile(key, action, text))
@@ -115,10 +113,7 @@ class GrammarChecker:
                 verdict = await self._slow.run(action, text)
         finally:
             del self._running[key]
-        self._verdicts[key] = verdict
-        self._cached_chars += len(verdict.text)
-        while len(self._verdicts) > _CACHED_VERDICTS or self._cached_chars > _CACHED_CHARS:
-            self._cached_chars -= len(self._verdicts.popitem(last=False)[1].text)
+        self._verdicts.put(key, verdict, max(len(verdict.text), _CACHED_CHARS // _CACHED_VERDICTS))
         return verdict
 
 

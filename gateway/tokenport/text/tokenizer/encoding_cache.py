@@ -7,12 +7,11 @@ Neighbouring pieces overlap by such a token, and so each is tokenised with its t
 import sys
 from array import array
 from bisect import bisect_left
-from collections import OrderedDict
 from collections.abc import Iterator
 from functools import cached_property
-from threading import Lock
 
 from tokenport.text.budget import charge_budget
+from tokenport.text.lru_cache import LruCache
 from tokenport.text.tokenizer.base import Text, Tokenizer
 
 _PIECE_CHARS = 2048
@@ -29,8 +28,7 @@ class EncodingCache:
         self, tokenizer: Tokenizer, most_bytes: int = _MOST_BYTES, piece_chars: int = _PIECE_CHARS
     ) -> None:
         self._tokenizer, self._piece_chars = tokenizer, piece_chars
-        self._pieces: OrderedDict[tuple[str, Text], array[int]] = OrderedDict()
-        self._room, self._lock = most_bytes, Lock()
+        self._pieces: LruCache[array[int]] = LruCache(most_bytes)
         self._stands_alone: dict[int, bool] = {}
 
     def encode(self, text: Text, salt: str) -> list[int]:
@@ -79,16 +77,10 @@ class EncodingCache:
 
     def _ids(self, piece: Text, salt: str) -> list[int]:
         key = salt, piece
-        with self._lock:
-            if known := self._pieces.get(key):
-                self._pieces.move_to_end(key)
-                return known.tolist()
+        if known := self._pieces.get(key):
+            return known.tolist()
         packed = array("I", ids := self._tokenizer.encode(piece).ids)
-        with self._lock:
-            if self._pieces.setdefault(key, packed) is packed:
-                self._room -= _size(key, packed)
-            while self._room < 0:
-                self._room += _size(*self._pieces.popitem(last=False))
+        self._pieces.put(key, packed, _size(key, packed))
         return ids
 
 
