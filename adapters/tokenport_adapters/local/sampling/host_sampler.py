@@ -20,6 +20,7 @@ from tokenport_adapters.protocol import Job, Sampling
 
 # The quick pass may be in float32, which cannot divide by a temperature far from 1.
 _TEMPERATURES = 1e-6, 1e6
+_BOLDER = 32
 
 
 def can_sample_on_host(job: Job) -> bool:
@@ -79,6 +80,11 @@ def _candidates(scores: Array, best: float, sampling: Sampling) -> tuple[Array |
     np.exp(weights, out=weights)
     if sampling.min_p:
         return np.flatnonzero(weights >= sampling.min_p / 2), 0
-    ids = np.flatnonzero(weights >= weights.sum() * negligible_share(sampling.top_p, len(scores)))
+    total, mass = float(weights.sum()), sampling.top_p
+    floor = total * negligible_share(mass, len(scores))
+    # Most often a far higher floor leaves enough, with room to spare for rounding.
+    ids = np.flatnonzero(weights >= floor * _BOLDER)
+    if weights[ids].sum() < total * (mass + 1e-4):
+        ids = np.flatnonzero(weights >= floor)
     weights[ids] = 0
     return ids, float(weights.sum())
