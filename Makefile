@@ -10,7 +10,7 @@ ENGINE := $(if $(shell echo '$(MODEL)' | grep -iE '[.-]gguf$$'),llamacpp,transfo
 # The tests' packages are installed uncompiled, so Python must keep what it compiles of them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test lint quick generated bench soak batch-memory
+.PHONY: serve test lint quick generated bench gpu-check soak batch-memory
 
 serve: $(VENV)/.$(ENGINE)
 	$(BIN)/tokenport serve '$(MODEL)' $(ARGS)
@@ -34,6 +34,9 @@ generated: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+gpu-check: $(VENV)/.dev
+	$(BIN)/python -m tests.gpu_check $(ARGS)
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m tests.benchmarks.soak $(ARGS)

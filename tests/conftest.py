@@ -10,7 +10,7 @@ from tests.support.engines import scripted as scripted_engine
 from tests.support.engines.servers import llama_server, vllm_server
 from tests.support.engines.triton import MODELS, triton_server
 from tests.support.gateway import serving, smol_config
-from tests.support.parts import GPT2, SMOL, gguf, hub_model
+from tests.support.parts import GPT2, SMOL, USES_RANDOM_MODELS, gguf, hub_model
 from tests.support.references.weights import checkpoint_gguf, small
 
 lanes.share_the_cores()
@@ -27,6 +27,8 @@ gc.set_threshold(100_000)
 def pytest_collection_modifyitems(items):
     for item in items:
         item.add_marker(pytest.mark.xdist_group(lanes.lane_of(item)))
+        if USES_RANDOM_MODELS and item.get_closest_marker("trained"):
+            item.add_marker(pytest.mark.skip("it needs a trained model"))
     yield
     items.sort(key=lanes.urgency)
 
@@ -62,8 +64,13 @@ def scripted(_shared_scripted_gateway):
 
 def _serve_smol_and_gpt2(engine, source):
     """Start a gateway on one engine, so that a missing engine skips only its own tests."""
+    # A GPU would default to the checkpoint's bfloat16.
+    replica = {
+        "engine": engine,
+        "options": {"dtype": "float32"} if engine == "transformers" else {},
+    }
     models = {
-        short: {"source": name, "replicas": [{"engine": engine, "source": str(source(name))}]}
+        short: {"source": name, "replicas": [{**replica, "source": str(source(name))}]}
         for short, name in (("smol", SMOL), ("gpt2", GPT2))
     }
     if engine == "llamacpp":

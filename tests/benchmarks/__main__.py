@@ -21,6 +21,7 @@ PARTS = (
     "limits",
     "parsers",
     "llamacpp",
+    "llama_servers",
     "transformers",
     "architectures",
     "drafts",

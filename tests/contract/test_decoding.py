@@ -64,6 +64,7 @@ def test_bans_and_biases_over_several_tokens(engine):
 
 
 @pytest.mark.declined("forced_decoder_ids", "forced_eos_token_id", by=["triton"])
+@pytest.mark.trained
 def test_forced_tokens_stand_where_they_are_told_and_keep_their_true_logprobs(engine):
     fields = {"forced_decoder_ids": [[len(IDS) + 1, 3000]], "forced_eos_token_id": 2}
     (choice,) = choices(engine, IDS, temperature=0, max_tokens=5, logprobs=0, **fields)

@@ -7,6 +7,7 @@ from tests.support.references.forward_pass import assert_close, reference, token
 GREEDY = {"temperature": 0, "return_token_ids": True}
 
 
+@pytest.mark.trained
 def test_greedy_chat_equals_transformers_generate_and_reports_the_end_token(engine):
     messages = user("What is the capital of France?")
     prompt = tokenizer(SMOL).apply_chat_template(
@@ -61,6 +62,7 @@ def test_offsets_index_the_real_text_in_a_stream(engine):
         assert choice["text"][offset : offset + len(piece)] == piece
 
 
+@pytest.mark.trained
 def test_ids_that_print_alike_stay_apart(engine):
     logprobs = engine.complete("🦀🦀🦀", logprobs=5, max_tokens=4, temperature=0)["logprobs"]
     assert [len(top) for top in logprobs["top_logprobs"]] == [5] * 4
@@ -85,6 +87,7 @@ def test_text_is_whole_without_ids_or_logprobs_too(engine):
     assert joined(chunks)["text"] == tokenizer(SMOL).decode(ids)
 
 
+@pytest.mark.trained
 def test_a_piece_of_a_character_reports_its_own_bytes(engine):
     messages = [
         *user("Repeat this: 龘 龘 龘 龘 龘 龘"),
@@ -97,6 +100,7 @@ def test_a_piece_of_a_character_reports_its_own_bytes(engine):
     assert any(len(piece) == 1 and piece[0] > 127 for piece in pieces)
 
 
+@pytest.mark.trained
 def test_the_start_of_a_stop_string_never_leaks(engine):
     fields = {"prompt": "1 2 3 4", "stop": [" 6 7"], "max_tokens": 12, **GREEDY}
     for choice in (engine.complete(**fields), joined(engine.stream(COMPLETIONS, **fields))):
@@ -108,6 +112,7 @@ def test_the_start_of_a_stop_string_never_leaks(engine):
         assert tokenizer(SMOL).decode(choice["token_ids"]) == " 5 6 7"
 
 
+@pytest.mark.trained
 def test_a_held_tail_is_given_out_when_no_stop_string_comes(engine):
     chunks = engine.stream(
         COMPLETIONS, prompt="1 2 3 4", stop=[" 6 7"], max_tokens=4, temperature=0
@@ -115,12 +120,14 @@ def test_a_held_tail_is_given_out_when_no_stop_string_comes(engine):
     assert (joined(chunks)["text"], joined(chunks)["finish_reason"]) == (" 5 6", "length")
 
 
+@pytest.mark.trained
 def test_a_stop_token_ends_the_output_and_is_reported(engine):
     six = tokenizer(SMOL).convert_tokens_to_ids("6")
     choice = engine.complete("1 2 3 4", stop_token_ids=[six], **GREEDY)
     assert (choice["text"], choice["stop_reason"], choice["token_ids"][-1]) == (" 5 ", six, six)
 
 
+@pytest.mark.trained
 def test_ignore_eos_samples_the_end_token_and_goes_on(engine):
     choice = engine.chat(
         user("What is the capital of France?"), ignore_eos=True, max_tokens=12, **GREEDY

@@ -91,6 +91,7 @@ def test_a_filter_that_leaves_one_token_gives_the_greedy_text(engine, narrow):
     assert sampled_ids(engine, max_tokens=5, temperature=1.5, **narrow) == [tuple(expected)]
 
 
+@pytest.mark.trained
 def test_repetition_penalty_covers_prompt_and_output(engine):
     ids = tokenizer(SMOL).encode("one two one two one two")
     expected = reference(SMOL).greedy(ids, 8, repetition_penalty=1.8)
@@ -101,6 +102,7 @@ def test_repetition_penalty_covers_prompt_and_output(engine):
 
 
 @pytest.mark.declined("frequency_penalty", by=["llama_server", "triton"])
+@pytest.mark.trained
 def test_frequency_and_presence_penalties_count_the_output_only(engine):
     prompt, output = tokenizer(SMOL).encode("one two one two one two"), []
     for _ in range(8):
@@ -131,6 +133,7 @@ def test_only_allowed_tokens_are_sampled(engine):
 
 
 @pytest.mark.declined("bad_words", by=["vllm", "triton"])
+@pytest.mark.trained
 def test_a_bad_word_is_never_sampled(engine):
     fields = {"max_tokens": 6, "temperature": 0}
     assert "Paris" in engine.complete("The capital of France is", **fields)["text"]
@@ -141,6 +144,7 @@ def test_a_bad_word_is_never_sampled(engine):
 
 
 @pytest.mark.declined("min_tokens", by=["triton"])
+@pytest.mark.trained
 def test_min_tokens_holds_back_the_end_token(engine):
     messages, fields = (
         user("What is the capital of France?"),

@@ -32,6 +32,7 @@ def sdk(engine):
     return openai.OpenAI(base_url=f"{engine.url}/v1", api_key="unused", max_retries=0)
 
 
+@pytest.mark.trained
 def test_the_sdk_parses_a_reply_into_a_pydantic_model(engine):
     options = {"response_format": Answer, "temperature": 0, "max_tokens": 100}
     reply = sdk(engine).chat.completions.parse(
@@ -40,6 +41,7 @@ def test_the_sdk_parses_a_reply_into_a_pydantic_model(engine):
     assert isinstance(reply.choices[0].message.parsed, Answer)
 
 
+@pytest.mark.trained
 def test_fifty_sampled_outputs_all_fit_the_schema_or_run_out_of_tokens(engine):
     tags = {"type": "array", "items": {"type": "string", "maxLength": 3}, "maxItems": 2}
     schema = function("f", n={"type": "integer", "minimum": 3, "maximum": 40}, tags=tags)
@@ -83,6 +85,7 @@ def test_a_grammar_only_takes_tokens_away_and_the_rest_keep_their_odds(engine):
     assert np.all(np.abs(counts - 120 * odds) < 4 * np.sqrt(120 * odds * (1 - odds)))
 
 
+@pytest.mark.trained
 def test_a_json_object_may_have_any_keys(engine):
     prompt = '{"cat": "Tom"}\n{"cat": "Felix"}\n{"cat": "Kit"}\n'
     choice = engine.complete(prompt, response_format={"type": "json_object"}, temperature=0)
@@ -104,6 +107,7 @@ def test_a_keyword_that_an_engine_would_skip_is_enforced_or_refused(engine):
     assert {int(choice["text"]) % 7 for choice in choices} == {0}
 
 
+@pytest.mark.trained
 def test_a_tool_loop_sends_the_reply_object_straight_back(engine):
     messages = user("What is the weather in Rome?")
     options = {"model": "tools", "tools": TOOLS, "temperature": 0, "max_tokens": 80}
@@ -121,6 +125,7 @@ def test_a_tool_loop_sends_the_reply_object_straight_back(engine):
     assert reply.choices[0].message.content
 
 
+@pytest.mark.trained
 def test_a_strict_tool_holds_the_call_that_the_model_chooses_to_make(engine):
     """This model is too small to choose one, so it is shown an example that breaks the schema."""
     fields = {"model": "tools", "tools": [function("weather", True, city=CITY)], "temperature": 0}

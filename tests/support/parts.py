@@ -25,6 +25,17 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 WHISPER = "openai/whisper-tiny"
 ROOT = Path(__file__).parents[2]
 CACHE = Path(os.environ.get("TOKENPORT_TEST_CACHE", Path.home() / ".cache" / "tokenport-tests"))
+RANDOM_VARIABLE = "TOKENPORT_TEST_RANDOM_MODELS"
+RANDOM_SMOL, RANDOM_GPT2 = (CACHE / "random" / f"random-{each}" for each in ("smol", "gpt2"))
+if USES_RANDOM_MODELS := bool(os.environ.get(RANDOM_VARIABLE)):
+    # What is built from these must never pass for what is built from the real ones.
+    SMOL, GPT2, CACHE = str(RANDOM_SMOL), str(RANDOM_GPT2), RANDOM_SMOL.parent
+# The converter knows a tokenizer by a hash of its vocabulary, and the random models' is new to it.
+_CONVERT_AS_SMOL = (
+    "import os, runpy, sys; del sys.argv[0]; sys.path.insert(0, os.path.dirname(sys.argv[0]));"
+    "from conversion.base import TextModel; TextModel.get_vocab_base_pre = lambda *_: 'smollm';"
+    "runpy.run_path(sys.argv[0], run_name='__main__')"
+)
 
 
 def unavailable(reason):
@@ -67,8 +78,8 @@ def require_package_index():
 def cached(name, build):
     """The cache's folder of that name, which `build` fills unless it once finished doing so."""
     folder = CACHE / name
-    CACHE.mkdir(parents=True, exist_ok=True)
-    with (CACHE / f".{name}.lock").open("w") as lock:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with folder.with_name(f".{folder.name}.lock").open("w") as lock:
         # Another process of the tests may be building the same.
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / ".complete").exists():
@@ -95,6 +106,8 @@ def kept_environment(name, *recipes):
 def hub_model(name, weights=True):
     from huggingface_hub import snapshot_download
 
+    if Path(name).is_absolute():
+        return Path(name)
     patterns = ["*.json", "*.txt", "*.model", "*.jinja", *(["model.safetensors"] * weights)]
     others = ["onnx/*", "openvino/*", "runs/*"]
     try:
@@ -128,6 +141,7 @@ def llama_source():
 def convert_to_gguf(folder, target, precision="f32"):
     source = llama_source()
     command = [
+        *(["-c", _CONVERT_AS_SMOL] if USES_RANDOM_MODELS else []),
         source / "convert_hf_to_gguf.py",
         folder,
         "--outtype",

@@ -6,7 +6,7 @@ from time import perf_counter
 
 from tests.benchmarks.report import in_turns
 from tests.support.engines.drive import Driver
-from tests.support.parts import GRANITE, SMOL, hub_model
+from tests.support.parts import GRANITE, SMOL, USES_RANDOM_MODELS, hub_model
 from tests.support.references.weights import random_model
 from tokenport_adapters.local.transformers.load import load
 from tokenport_adapters.protocol import Job, Sampling
@@ -17,7 +17,7 @@ RANDOM = (
     *("llama", "mistral", "gemma3_text", "gemma4_text", "gpt_oss", "olmo3", "llama4_text"),
     *("qwen3_next", "qwen3_5_text", "lfm2", "granitemoehybrid", "falcon_h1", "mamba2", "mamba"),
 )
-PUBLISHED = (SMOL, GRANITE)
+PUBLISHED = () if USES_RANDOM_MODELS else (SMOL, GRANITE)
 VOCABULARY = 8192
 
 
@@ -52,4 +52,4 @@ def run(report):
             compare(report, name, folder, rounds=7, threads=1)
     report.heading("transformers, float32: published models")
     for name in PUBLISHED:
-        compare(report, name.partition("/")[2], hub_model(name), rounds=3)
+        compare(report, name.partition("/")[2], hub_model(name), rounds=3, dtype="float32")
