@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -226,6 +227,10 @@ class Speech(Struct, frozen=True):
     timestamps: TimestampRules | None = None
 
 
+# Thousands of sequences have the same few end tokens.
+_shared_set = lru_cache(maxsize=64)(frozenset[int])
+
+
 class Job(Struct, frozen=True, omit_defaults=True):
     """One sequence for an engine to run. Every value is already validated and resolved."""
 
@@ -297,7 +302,7 @@ class Job(Struct, frozen=True, omit_defaults=True):
     @property
     def end_ids(self) -> frozenset[int]:
         """The tokens that end this sequence."""
-        return frozenset(self.stop_token_ids).union(() if self.ignore_eos else self.eos_ids)
+        return _shared_set((*self.stop_token_ids, *(() if self.ignore_eos else self.eos_ids)))
 
 
 class Logprob(Struct, frozen=True, array_like=True, gc=False):

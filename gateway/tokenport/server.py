@@ -50,6 +50,7 @@ class GatewayServer(uvicorn.Server):
             timeout_graceful_shutdown=5,
         )
         super().__init__(settings)
+        _skip_default_middleware(app)
         self._app = app
         self._state: GatewayState = app.state.gateway
         self._state.shuts_down_gracefully = True
@@ -144,6 +145,16 @@ class GatewayServer(uvicorn.Server):
 def log_ready(url: str, config: Config) -> None:
     log.info("ready at %s/v1, serving %s", url, ", ".join(config.models))
     log.info("the inspector is at %s/, and the API docs at %s/docs", url, url)
+
+
+def _skip_default_middleware(app: FastAPI) -> None:
+    """Leave out FastAPI's six layers, which every open stream would hold and write through.
+
+    They serve dependencies and errors. Here no route has the one, or lets the other out.
+    """
+    app.middleware_stack = app.router
+    for kind, arguments, options in reversed(app.user_middleware):
+        app.middleware_stack = kind(app.middleware_stack, *arguments, **options)
 
 
 def _return_free_memory() -> None:

@@ -7,7 +7,7 @@ import pytest
 
 from tokenport.generation.inputs.prompts import Prompt
 from tokenport.generation.output_processor import OutputProcessor
-from tokenport.generation.plan import OutputOptions, Plan
+from tokenport.generation.plan import OutputOptions, Plan, PlanFields
 from tokenport.params.sampling_fields import GenerationFields
 from tokenport.text.stop_strings import StopStringFilter
 from tokenport.text.tokenizer.vocabulary import Vocabulary
@@ -28,7 +28,7 @@ def read(ids, cuts, prompt=(2,), min_tokens=0, **fields):
     plan = Plan(
         [Prompt(list(prompt), "prompt", "a", [0])],
         [job],
-        GenerationFields(**fields),
+        PlanFields.of(GenerationFields(**fields)),
         OutputOptions(),
     )
     processor, deltas = OutputProcessor(plan, 0, SimpleNamespace(vocabulary=VOCABULARY)), []

@@ -89,6 +89,7 @@ class HttpClient:
         `max_delay` says, after each batch, for how long the next may be held back under load.
         """
         with await self.open(path, body) as reply:
+            del body
             if reply.content_type != "text/event-stream":
                 raise self.malformed(await reply.read())
             pending = []
@@ -96,18 +97,18 @@ class HttpClient:
                 pending.append(chunk)
                 if b"\n" not in chunk:
                     continue
-                *lines, pending[0] = b"".join(pending).split(b"\n")
-                del pending[1:]
-                if events := self._data_of(lines):
+                chunk, _, rest = b"".join(pending).rpartition(b"\n")
+                pending = [rest] if rest else []
+                if events := self._data_of(chunk):
                     yield events
                     PACER.hold(reply.transport, len(events), max_delay())
-            if events := self._data_of([b"".join(pending)]):
+            if events := self._data_of(b"".join(pending)):
                 yield events
 
-    def _data_of(self, lines: list[bytes]) -> list[bytes]:
+    def _data_of(self, lines: bytes) -> list[bytes]:
         """Return the data of an event stream's lines. A stray line raises: it may hold a token."""
         events = []
-        for line in lines:
+        for line in lines.split(b"\n"):
             if line[:5] == b"data:":
                 events.append(line[5:].strip())
             elif line.strip() and not line.startswith(_WITHOUT_DATA):

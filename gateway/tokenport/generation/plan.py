@@ -1,6 +1,7 @@
 """A request in the form that every API dialect shares: its jobs, and what its reply needs."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Protocol
 
 from msgspec import Struct
@@ -16,6 +17,30 @@ from tokenport.text.grammar.checker import GrammarChecker
 from tokenport.text.grammar.output_schemas import OutputSchema
 from tokenport.text.parsers.reply_parser import ReplyFormat
 from tokenport_adapters.protocol import Grammar, Job, Scoring
+
+
+class PlanFields(Struct, frozen=True):
+    """The request's fields that still matter once it has its jobs.
+
+    A stream keeps these, and lets go of the request with all its messages.
+    """
+
+    n: int
+    candidates: int
+    keeps_the_best: bool
+    stops: list[str]
+    stop_in_reasoning: bool
+    include_stop_str_in_output: bool
+    skip_special_tokens: bool
+    max_time: float | None
+    renormalize_logits: bool
+    temperature: float
+    top_p: float
+    truncate_prompt_tokens: int | None
+
+    @classmethod
+    def of(cls, fields: GenerationFields) -> "PlanFields":
+        return cls(*attrgetter(*cls.__struct_fields__)(fields))
 
 
 class OutputOptions(Struct, frozen=True):
@@ -45,10 +70,10 @@ class OutputOptions(Struct, frozen=True):
     reply: ReplyFormat | None = None
     """The parts that a chat reply may have, if it can hold reasoning or tool calls."""
 
-    def stops_answer_only(self, fields: GenerationFields) -> bool:
+    def stops_answer_only(self, fields: GenerationFields | PlanFields) -> bool:
         """Return whether stop strings are looked for in the parsed answer, not in all the text."""
         may_think = self.reply and self.reply.reasoning
-        return bool(may_think and fields.stop and not fields.stop_in_reasoning)
+        return bool(may_think and fields.stops and not fields.stop_in_reasoning)
 
     @property
     def scoring(self) -> Scoring | None:
@@ -73,7 +98,7 @@ class Plan(Struct, frozen=True):
     prompts: list[Prompt]
     jobs: list[Job]
     """The jobs of each prompt in turn, `fields.candidates` for each."""
-    fields: GenerationFields
+    fields: PlanFields
     output: OutputOptions
     aborts: Sequence[AbortHandle] = ()
     """An abort handle for each job, or none if the request cannot be aborted."""

@@ -19,7 +19,7 @@ from tokenport.generation.beam.strategy import (
 from tokenport.generation.inputs.lengths import truncate, with_lengths
 from tokenport.generation.inputs.prompts import Prompt, text_prompt, too_long, with_bos
 from tokenport.generation.limits import check_entries, check_sequences
-from tokenport.generation.plan import OutputOptions, Plan
+from tokenport.generation.plan import OutputOptions, Plan, PlanFields
 from tokenport.generation.sampling_params import id_set, resolve_sampling
 from tokenport.generation.tensors import check_tensor_size, tensor_request
 from tokenport.models.model import Model
@@ -93,7 +93,8 @@ def prepare(
     check_entries(jobs, model.limits)
     if template.tensors:
         check_tensor_size(model, jobs)
-    return Plan(fitted, jobs, fields, output, beam_search=beam_search, beam_jobs=beam_jobs)
+    kept = PlanFields.of(fields)
+    return Plan(fitted, jobs, kept, output, beam_search=beam_search, beam_jobs=beam_jobs)
 
 
 def _job_template(model: Model, resolved: ResolvedFields, output: OutputOptions) -> Job:

@@ -43,7 +43,7 @@ class Lease:
             job.speech or (job.scoring and job.scoring.for_beam) for job in jobs
         )
         """Whether a pause may stop its sequences. Scoring, beams and speech can only finish."""
-        self._failed: set[Replica] = set()
+        self._failed: list[Replica] = []
         self._unstarted, self._started, self._waiting = len(jobs), 0, 0
         self._add_waiting(len(jobs))
 
@@ -181,8 +181,8 @@ class Lease:
 
     def unpin_from(self, failed: Replica) -> bool:
         """Let the request move off a replica that failed. Return whether that is news."""
-        is_new = failed not in self._failed
-        self._failed.add(failed)
+        if is_new := failed not in self._failed:
+            self._failed.append(failed)
         return is_new
 
     def _pin_to(self, replica: Replica) -> Replica:

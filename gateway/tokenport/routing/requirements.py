@@ -11,6 +11,9 @@ from tokenport.routing.replicas.replica import Replica
 from tokenport_adapters.capabilities import needs
 from tokenport_adapters.protocol import EngineInfo, Job
 
+# An empty set takes over 200 bytes, and most requests would have two.
+_NONE = frozenset[str]()
+
 
 class Placement(Struct, frozen=True):
     """The caller's constraints on where a request may run."""
@@ -32,16 +35,16 @@ class Requirements:
         """One job for each prompt, since a prompt's choices differ only in their seeds."""
         self.prompt_tokens = sum(job.prompt_tokens for job in self.distinct_jobs)
         self._needs: set[str] = set().union(*map(needs, self.distinct_jobs))
-        self._loras = {job.lora for job in self.distinct_jobs} - {""}
+        self._loras = frozenset(job.lora for job in self.distinct_jobs if job.lora) or _NONE
         self._known: dict[Replica, tuple[EngineInfo | None, dict[str, str]]] = {}
         self.weight_version = placement.weight_version
         """The version that the caller named, or else that of the request's first replica."""
         self._initial = self._initial_replicas()
-        self.approximated = min((set(self._unsupported(each)) for each in self._initial), key=len)
+        self.approximated = frozenset(min(map(self._unsupported, self._initial), key=len)) or _NONE
         """The fields that the request runs without, as its replicas' `approximate` allows."""
 
     def replace_loras(self, keys: Mapping[str, str]) -> None:
-        self._loras = {keys.get(key, key) for key in self._loras}
+        self._loras = frozenset(keys.get(key, key) for key in self._loras)
 
     def eligible_replicas(self) -> list[Replica]:
         return [each for each in self._considered() if each.is_current and self.met_by(each)]

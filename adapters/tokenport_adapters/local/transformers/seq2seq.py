@@ -63,7 +63,8 @@ class Seq2SeqRunner:
 
     def truncate(self, slot: int, length: int) -> int:
         self._decoder.table.truncate(slot, length)
-        if not length and self._inputs.pop(slot, None):
+        if not length and slot in self._inputs:
+            del self._inputs[slot]
             held = set(self._inputs.values())
             self._joined = {x: each for x, each in self._joined.items() if held.issuperset(x)}
         return length

@@ -30,6 +30,8 @@ async def sample(http: HttpClient, model: str, job: Job) -> AsyncGenerator[Step,
     is_finished, cached = False, None
     body = _body(model, job, stream=True, stream_options=wire.STREAM_OPTIONS)
     batches = http.events(_PATH, body, lambda: 0.0 if is_finished else job.max_delay)
+    # It has a copy of the prompt, which the stream should not keep.
+    del body
     async with aclosing(batches):
         async for events in batches:
             for data in events:

@@ -36,7 +36,8 @@ async def read_bytes(request: Request, headers: Mapping[str, str], limits: Limit
         raise ApiError("Send the body without a Content-Encoding.", code="invalid_json", status=415)
     _check_size(int(headers.get("content-length", 0)), limits)
     if request.scope.get("state", {}).get(ARRIVED_KEY):
-        body = bytearray(await request.body())
+        # Not `request.body()`, which would keep a copy for as long as the request lasts.
+        body = bytearray().join([chunk async for chunk in request.stream()])
         _check_size(len(body), limits)
     else:
         body = await _read_in_time(request, limits)

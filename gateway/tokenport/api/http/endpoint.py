@@ -123,7 +123,10 @@ class Endpoint:
                 arguments["request"] = await context.read_body(request, handler.body_type)
             client.watch()
             await self._state.wait_if_started_lazily()
-            await writer.write(await handler.function(context, **arguments))
+            reply = await handler.function(context, **arguments)
+            # A stream can be open for long, and needs neither.
+            del arguments, context.headers
+            await writer.write(reply)
 
     async def _authorize(self, context: RequestContext) -> None:
         """Refuse a request before its body is read, if its key or the gateway's state says so."""

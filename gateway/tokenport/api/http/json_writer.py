@@ -39,7 +39,7 @@ class JsonWriter:
     """A JSON encoder in two passes: `outline` leaves long lazy lists out, and `fill` adds them."""
 
     def __init__(self) -> None:
-        left_out: deque[_LazyList] = deque()
+        left_out: list[_LazyList] = []
 
         def leave_out(value: object) -> msgspec.Raw:
             if not isinstance(value, _LazyList):
@@ -67,7 +67,8 @@ class JsonWriter:
 
     def _pieces(self, outline: bytes) -> Iterator[bytes]:
         first, *rest = outline.split(PLACEHOLDER)
-        lists = [self._left_out.popleft() for _ in rest]
+        lists = self._left_out[: len(rest)]
+        del self._left_out[: len(rest)]
         yield first
         for each, after in zip(lists, rest, strict=True):
             items, lead = starmap(each.make, zip(*each.columns, strict=True)), b"["

@@ -64,8 +64,7 @@ class ResponseWriter:
 
     async def write(self, reply: object, status: int = 200) -> None:
         if isinstance(reply, EventStream):
-            # In a task of its own, a token does not wake all the middleware around this call.
-            await asyncio.create_task(self._write_stream(reply))
+            await self._write_stream(reply)
         elif isinstance(reply, TextReply):
             self.headers |= reply.headers
             await self._write_whole(deque([reply.body]), reply.content_type, status)

@@ -29,6 +29,8 @@ class GatewayProtocol(HttpToolsProtocol):
     It also gives its requests a future for its end, which spares each one a task.
     """
 
+    __slots__ = ("_gateway", "_header_bytes", "_is_refused", "_waiting_since")
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.transport = cast(asyncio.Transport, BatchingTransport(transport))

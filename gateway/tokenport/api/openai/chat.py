@@ -95,9 +95,9 @@ class ChatResponder(Responder[replies.ChatCompletion]):
             message.content = delta.text or None
             message.tool_calls = list(map(self._tool_call, delta.calls))
         message.token_ids = choice.token_ids
-        if self.request.stream:
+        if self.streams:
             choice.delta = message
-            if self.request.return_token_ids:
+            if self.returns_ids:
                 (so_far := self._ids[delta.index]).extend(delta.ids)
                 message.all_token_ids = so_far if delta.finish_reason else UNSET
         else:
@@ -112,7 +112,7 @@ class ChatResponder(Responder[replies.ChatCompletion]):
         if call.name:
             written.id, written.type = call.id or new_call_id(self.model), "function"
             written.function.name = call.name
-        if self.request.stream:
+        if self.streams:
             written.index = call.index
         return written
 
@@ -124,7 +124,7 @@ class ChatResponder(Responder[replies.ChatCompletion]):
 
     def envelope(self, choices: list[Any], first: Delta | None = None) -> replies.ChatCompletion:
         return replies.ChatCompletion(
-            object="chat.completion.chunk" if self.request.stream else "chat.completion",
+            object="chat.completion.chunk" if self.streams else "chat.completion",
             choices=choices,
             **self.header,
             **(self.prompt_fields(first) if first else {}),

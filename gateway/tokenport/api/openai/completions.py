@@ -24,6 +24,7 @@ from tokenport.generation.limits import check_alternatives, check_sequences
 from tokenport.generation.plan import Plan
 from tokenport.generation.prepare import prepare
 from tokenport.models.target import Target
+from tokenport.routing.lease import Lease
 from tokenport.sessions.session_call import SessionCall
 from tokenport.text.tokenizer.base import Text
 from tokenport_adapters.protocol import Logprob
@@ -87,6 +88,12 @@ def _plan(target: Target, request: CompletionRequest, session: SessionCall | Non
 class CompletionResponder(Responder[replies.Completion]):
     id_prefix = "cmpl"
 
+    def __init__(
+        self, target: Target, request: CompletionRequest, plan: Plan, lease: Lease
+    ) -> None:
+        super().__init__(target, request, plan, lease)
+        self._alternatives = request.logprobs
+
     def choice(self, delta: Delta) -> replies.CompletionChoice:
         echo = delta.first and self.plan.output.echo
         return replies.CompletionChoice(
@@ -100,8 +107,7 @@ class CompletionResponder(Responder[replies.Completion]):
         return replies.Completion(choices=choices, **self.header)
 
     def _logprobs(self, delta: Delta, echo: bool) -> replies.CompletionLogprobs | None:
-        assert isinstance(self.request, CompletionRequest)
-        if (count := self.request.logprobs) is None:
+        if (count := self._alternatives) is None:
             return None
         ids, offsets = delta.ids, delta.offsets
         entries: list[Logprob | None] = [*delta.logprobs]

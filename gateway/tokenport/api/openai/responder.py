@@ -34,7 +34,11 @@ class Responder(ABC, Generic[Reply]):
     def __init__(
         self, target: Target, request: GenerationRequest, plan: Plan, lease: Lease
     ) -> None:
-        self.request, self.plan = request, plan
+        # The request itself is not kept, since a stream would hold all its messages.
+        self.plan, self.streams, self.returns_ids = plan, request.stream, request.return_token_ids
+        self._returns_prompt_text = request.return_prompt_text
+        self._prompt_logprobs = request.prompt_logprobs
+        self._ends_with_usage = request.stream_options.include_usage
         self.formatter = LogprobFormatter(
             target.model.vocabulary, request.return_tokens_as_token_ids
         )
@@ -64,7 +68,7 @@ class Responder(ABC, Generic[Reply]):
         return iter(())
 
     async def respond(self) -> Reply | EventStream:
-        if self.request.stream:
+        if self.streams:
             deltas = generate(self.model, self.plan, self._lease)
             return EventStream(deltas, self._chunks, self._usage_chunk)
         outputs = await collect(self.model, self.plan, self._lease)
@@ -79,7 +83,7 @@ class Responder(ABC, Generic[Reply]):
 
     def shared_fields(self, delta: Delta) -> dict[str, Any]:
         fields: dict[str, Any] = {"index": delta.index}
-        if self.request.return_token_ids:
+        if self.returns_ids:
             fields["token_ids"] = delta.ids
         if delta.finish_reason:
             fields["finish_reason"], fields["stop_reason"] = delta.finish_reason, delta.stop_reason
@@ -97,10 +101,10 @@ class Responder(ABC, Generic[Reply]):
 
     def prompt_fields(self, first: Delta) -> dict[str, Any]:
         fields: dict[str, Any] = {}
-        ids, count = self.prompt_of(first).ids, self.request.prompt_logprobs
-        if self.request.return_token_ids:
+        ids, count = self.prompt_of(first).ids, self._prompt_logprobs
+        if self.returns_ids:
             fields["prompt_token_ids"] = ids
-        if self.request.return_prompt_text:
+        if self._returns_prompt_text:
             fields["prompt_text"] = self.prompt_of(first).text
         if count is not None:
             fields["prompt_logprobs"] = self.formatter.prompt_logprobs(
@@ -122,7 +126,7 @@ class Responder(ABC, Generic[Reply]):
         return chunks
 
     async def _usage_chunk(self) -> list[Reply]:
-        if not self.request.stream_options.include_usage:
+        if not self._ends_with_usage:
             return []
         last = self.envelope([])
         last.usage = self._usage()
