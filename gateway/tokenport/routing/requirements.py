@@ -40,7 +40,8 @@ class Requirements:
         self.weight_version = placement.weight_version
         """The version that the caller named, or else that of the request's first replica."""
         self._initial = self._initial_replicas()
-        self.approximated = frozenset(min(map(self._unsupported, self._initial), key=len)) or _NONE
+        fewest = min(map(self._unsupported, self._initial), key=len)
+        self.approximated = frozenset(fewest) or _NONE
         """The fields that the request runs without, as its replicas' `approximate` allows."""
 
     def replace_loras(self, keys: Mapping[str, str]) -> None:
