@@ -18,7 +18,8 @@ _KEPT_SECONDS = 0.25
 @dataclass(eq=False, slots=True)
 class _Search:
     priority_key: tuple[int, int]
-    calls: set[Sequence] = field(default_factory=set)
+    calls: dict[Sequence, int] = field(default_factory=dict)
+    """The open calls, each with the hash of the beam that it extends."""
     kept_until: float = 0.0
 
 
@@ -26,6 +27,8 @@ class BeamSlots:
     def __init__(self) -> None:
         self._searches: dict[int, _Search] = {}
         self._holders: dict[Slot, _Search] = {}
+        self._beams: dict[Slot, int] = {}
+        """The hash of the beam that each held slot has."""
 
     @property
     def held(self) -> Collection[Slot]:
@@ -36,16 +39,16 @@ class BeamSlots:
         if number := _search_id(sequence):
             search = self._searches.setdefault(number, _Search(sequence.priority_key))
             sequence.priority_key = search.priority_key
-            search.calls.add(sequence)
+            search.calls[sequence] = hash(tuple(sequence.tokens[:-1]))
 
     def remove_call(self, sequence: Sequence) -> None:
         if search := self._search_of(sequence):
-            search.calls.discard(sequence)
+            search.calls.pop(sequence, None)
             search.kept_until = monotonic() + _KEPT_SECONDS
 
     def assign(self, slot: Slot, sequence: Sequence) -> None:
         if search := self._search_of(sequence):
-            self._holders[slot] = search
+            self._holders[slot], self._beams[slot] = search, hash(tuple(sequence.tokens))
         else:
             self._holders.pop(slot, None)
 
@@ -66,15 +69,17 @@ class BeamSlots:
         may_take_any = all(own and each in own.calls for each in running)
 
         def loss(slot: Slot) -> tuple[bool, int]:
-            """Return whether the slot is kept from the sequence, and what its loss would cost."""
+            """Return whether the slot is kept from the sequence, and what its loss would cost.
+
+            That is least for a beam that was dropped, and most for one of the current step.
+            """
             if not (holder := self._holders.get(slot)):
                 return False, 1
             if holder is not own:
                 return holder.priority_key < sequence.priority_key, 3
             if len(slot.tokens) >= len(sequence.tokens):
                 return True, 4
-            goes_on = any(call.tokens[:-1] == slot.tokens for call in holder.calls)
-            return False, 2 * goes_on
+            return False, 2 * (self._beams[slot] in holder.calls.values())
 
         losses = {slot: loss(slot) for slot in idle}
         usable = [slot for slot in idle if not losses[slot][0]] or (idle if may_take_any else [])
