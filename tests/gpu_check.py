@@ -34,10 +34,14 @@ def uses_llama_cpp(on_cpu):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="make gpu-check", allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        prog="python -m tests.gpu_check",
+        epilog="Other arguments go to pytest. With make, put them all in ARGS='...'.",
+        allow_abbrev=False,
+    )
     parser.add_argument("--random-models", action="store_true", help="even if a hub answers")
     parser.add_argument("--cpu", action="store_true", help="rehearse the check without a GPU")
-    parser.add_argument("--no-benchmarks", action="store_true")
+    parser.add_argument("--no-benchmarks", action="store_true", help="run only the tests")
     given, for_pytest = parser.parse_known_args()
     if not (given.cpu or torch.cuda.is_available()):
         sys.exit("torch finds no CUDA device. To rehearse the check on the CPU, add --cpu.")

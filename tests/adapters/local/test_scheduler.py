@@ -264,13 +264,17 @@ def test_memory_levels_off_over_a_hundred_thousand_distinct_prompts():
     assert retained < 50_000
 
 
-def search_beams(driver, prompt, beams, steps, between=lambda: None):
+def search_beams(driver, prompt, beams, steps, between=lambda: None, search_id=7):
     """Act as the gateway does. Return how many tokens each call had to compute, step by step."""
     rng, current, computed = random.Random(0), [prompt], []
     for _ in range(steps):
-        jobs = [Job(x, 0, scoring=Scoring(len(x), next=beams, search_id=7)) for x in current]
+        jobs = [
+            Job(x, 0, scoring=Scoring(len(x), next=beams, search_id=search_id)) for x in current
+        ]
         outcomes = [driver.outcomes[driver.submit(job)] for job in jobs]
-        while not all(each.finish for each in outcomes):
+        for _ in range(1000):
+            if all(each.finish for each in outcomes):
+                break
             driver.scheduler.step()
         for job, outcome in zip(jobs, outcomes, strict=True):
             check(job, outcome)
@@ -317,12 +321,25 @@ def test_a_beam_search_needs_no_more_slots_than_beams_and_ends_with_fewer(beams)
     assert (computed[1:] == [{1}] * 9) == (beams == 4)
 
 
-def test_an_ended_searchs_slots_go_to_others_and_never_keep_the_model_idle(clock):
-    driver = Driver(runner := ToyRunner(slots=4))
-    search_beams(driver, list(range(20)), 4, 3)
-    for token in range(4):
-        driver.submit(Job([token], 9))
-    driver.scheduler.step()
+def test_a_search_with_every_slot_makes_others_wait_until_it_has_ended(clock):
+    driver, others = Driver(runner := ToyRunner(slots=4)), []
+
+    def arrive():
+        if len(runner.batches) > 2:
+            others.append(driver.submit(Job([len(others)], 9)))
+            driver.scheduler.step()
+            assert driver.scheduler.is_stalled
+
+    assert search_beams(driver, list(range(20)), 4, 8, arrive)[1:] == [{1}] * 7
+    assert len(others) > 4 and not any(driver.outcomes[key].ids for key in others)
     clock[0] += 1
     driver.scheduler.step()
-    assert [len(batch) for batch in runner.batches[-2:]] == [1, 4]
+    assert (len(runner.batches[-1]), driver.scheduler.is_stalled) == (4, False)
+
+
+@pytest.mark.usefixtures("clock")
+@pytest.mark.parametrize("cache_tokens", [1000, 60])
+def test_a_search_never_waits_for_the_slots_or_the_room_of_one_that_has_ended(cache_tokens):
+    driver = Driver(ToyRunner(4, cache_tokens))
+    for number in (1, 2):
+        assert len(search_beams(driver, [number] * 20, 4, 6, search_id=number)) == 6

@@ -6,7 +6,7 @@ import os
 import pkgutil
 from contextlib import suppress
 from functools import cache
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from threading import Thread
 from typing import Any, NoReturn
 
@@ -41,6 +41,7 @@ from tokenport_adapters.local.worker.weight_files import FileWatch, fingerprint
 from tokenport_adapters.updates import changed_error
 
 _LONGEST_CAUSE = 1000
+_STALLED_SECONDS = 0.02
 
 
 def main() -> None:
@@ -110,13 +111,21 @@ class Worker:
 
     def run(self, inbox: SimpleQueue[list[Command]]) -> None:
         while True:
-            commands = [] if self._scheduler and self._scheduler.busy else inbox.get()
+            commands = self._wait_for_commands(inbox)
             while not inbox.empty():
                 commands += inbox.get()
             for command in commands:
                 self._handle(command)
             if self._scheduler:
                 self._scheduler.step()
+
+    def _wait_for_commands(self, inbox: SimpleQueue[list[Command]]) -> list[Command]:
+        if not (self._scheduler and self._scheduler.busy):
+            return inbox.get()
+        if isinstance(self._scheduler, Scheduler) and self._scheduler.is_stalled:
+            with suppress(Empty):
+                return inbox.get(timeout=_STALLED_SECONDS)
+        return []
 
     def _handle(self, command: Command) -> None:
         if isinstance(command, ControlCommand):

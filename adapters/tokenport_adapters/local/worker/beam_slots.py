@@ -58,6 +58,11 @@ class BeamSlots:
                 del self._searches[number]
                 self._holders = {x: own for x, own in self._holders.items() if own is not search}
 
+    def runs_alone(self, sequence: Sequence, running: Collection[Sequence]) -> bool:
+        """Return whether it is a call with nothing to wait for, and so may take any idle slot."""
+        own = self._search_of(sequence)
+        return own is not None and all(each in own.calls for each in running)
+
     def usable_by(
         self, sequence: Sequence, idle: list[Slot], running: Collection[Sequence]
     ) -> list[Slot]:
@@ -65,8 +70,6 @@ class BeamSlots:
         if not self._holders:
             return idle
         own = self._search_of(sequence)
-        # Nobody waits for a held slot while the model would have nothing else to do.
-        may_take_any = all(own and each in own.calls for each in running)
 
         def loss(slot: Slot) -> tuple[bool, int]:
             """Return whether the slot is kept from the sequence, and what its loss would cost.
@@ -82,7 +85,9 @@ class BeamSlots:
             return False, 2 * (self._beams[slot] in holder.calls.values())
 
         losses = {slot: loss(slot) for slot in idle}
-        usable = [slot for slot in idle if not losses[slot][0]] or (idle if may_take_any else [])
+        usable = [slot for slot in idle if not losses[slot][0]]
+        if not usable and self.runs_alone(sequence, running):
+            usable = idle
         return sorted(usable, key=losses.__getitem__)
 
     def _search_of(self, sequence: Sequence) -> _Search | None:

@@ -49,6 +49,8 @@ class Scheduler:
         self._waiting = WaitingQueue(self._kv_cache, self._beam_slots, self._running)
         self._report: Report = []
         self._lora = ""
+        self.is_stalled = False
+        """Whether the last step ran nothing, since all that waits needs a beam search's slots."""
 
     @property
     def busy(self) -> bool:
@@ -83,6 +85,7 @@ class Scheduler:
         self._beam_slots.drop_ended_searches()
         self._preempt()
         chunks = self._schedule()
+        self.is_stalled = not chunks and bool(self._waiting)
         drafted = self._add_drafts(chunks) if self._speculator else 0
         self._kv_cache.evict(self._free_tokens() - drafted, last=self._beam_slots.held)
         self._report_queued()

@@ -51,7 +51,8 @@ class WaitingQueue:
         while skipped < min(len(self._waiting), _MAX_SKIPPED) and len(running) < most_running:
             sequence = self._waiting[skipped]
             slots = self._beam_slots.usable_by(sequence, idle, running)
-            held = sum(slot.size for slot in set(idle).difference(slots)) if running else 0
+            is_alone = self._beam_slots.runs_alone(sequence, running)
+            held = 0 if is_alone else sum(slot.size for slot in set(idle).difference(slots))
             # Each running sequence needs room for one more token at the very next step.
             needed = reserved + held + sequence.num_tokens_needed + len(running)
             if len(slots) <= skipped or needed > self._kv_cache.room_beside(running):

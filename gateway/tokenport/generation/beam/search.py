@@ -73,7 +73,8 @@ class BeamSearch:
                 if self._length == 1 and (replica := self._lease.replica):
                     # A server needs slots for the beams, and as many for their continuations.
                     slots = self._search.beams * (1 if replica.engine.local else 2)
-                    await stack.enter_async_context(replica.cache_slots.reserve(slots))
+                    reserved = replica.cache_slots.reserve(slots, self._first_job.priority)
+                    await stack.enter_async_context(reserved)
                     began = monotonic()
                 await self._step()
                 if max_time is not None and monotonic() - began > max_time:

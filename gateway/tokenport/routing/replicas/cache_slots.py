@@ -3,27 +3,37 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from heapq import heappop, heappush
+from itertools import count
 
 
 class CacheSlotSemaphore:
     """A semaphore over an engine's KV cache slots. With `slots` of None, nobody ever waits."""
 
     def __init__(self, slots: int | None) -> None:
-        self._slots = slots
-        self._free = asyncio.Semaphore(slots or 0)
-        self._acquiring = asyncio.Lock()
+        self._slots = self._free = slots or 0
+        self._waiting: list[tuple[int, int, int, asyncio.Future[None]]] = []
+        self._arrivals = count()
 
     @asynccontextmanager
-    async def reserve(self, slots: int) -> AsyncIterator[None]:
+    async def reserve(self, slots: int, priority: int) -> AsyncIterator[None]:
         """Hold this many slots for the block, or all of them if the engine has fewer."""
-        held = 0
+        slots, granted = min(slots, self._slots), asyncio.get_running_loop().create_future()
+        heappush(self._waiting, (priority, next(self._arrivals), slots, granted))
+        self._grant()
         try:
-            # One caller at a time, or two could deadlock with half of the slots each.
-            async with self._acquiring:
-                while held < min(slots, self._slots or 0):
-                    await self._free.acquire()
-                    held += 1
+            await granted
             yield
         finally:
-            for _ in range(held):
-                self._free.release()
+            self._free += 0 if granted.cancelled() else slots
+            self._grant()
+
+    def _grant(self) -> None:
+        while self._waiting:
+            *_, slots, granted = self._waiting[0]
+            if not granted.cancelled():
+                if slots > self._free:
+                    return
+                self._free -= slots
+                granted.set_result(None)
+            heappop(self._waiting)
