@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.engines.drive import Driver
 from tests.support.parts import SMOL, hub_model, require
 from tests.support.references.forward_pass import Reference, assert_close
+from tests.support.references.weights import checkpoint
 from tokenport_adapters.errors import LoadError
 from tokenport_adapters.local.transformers import cache_layers, onednn
 from tokenport_adapters.local.transformers import load as loading
@@ -58,6 +59,21 @@ def test_linear_layers_score_alike_on_either_library(load, tiny_model, monkeypat
     is_switched = bool(counts and torch.backends.mkldnn.is_available())
     assert ("forward" in vars(module.lm_head)) == is_switched
     check_scores(runner, tiny_model("llama"))
+
+
+def test_with_offloading_a_tied_weight_stays_at_the_address_that_accelerate_knows(load):
+    places = dict.fromkeys(
+        ["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu"
+    )
+    runner, module = load(checkpoint(0), device_map={**places, "model.layers": "disk"})
+    known = module.model.layers[0].input_layernorm._hf_hook.tied_params_map
+    assert set(known) == {module.lm_head.weight.data_ptr()}
+    check_scores(runner, checkpoint(0))
+
+
+def test_onednn_can_be_turned_off(load, monkeypatch):
+    monkeypatch.setattr(onednn, "_token_counts", lambda: range(99))
+    assert "forward" not in vars(load(device="cpu", onednn=False)[1].lm_head)
 
 
 def removed(*_):

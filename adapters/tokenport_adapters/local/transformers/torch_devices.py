@@ -22,11 +22,15 @@ def copy_out_of_files(module: Any) -> bool:
     Return whether that was all of them. Offloaded layers are read from the files at every pass,
     and a quantised layer keeps its tensors in a form of its own.
     """
+    tensors = list(chain(module.parameters(), module.buffers()))
+    # accelerate knows a tied weight by its address, which an offloaded one could get once freed.
+    if any(tensor.is_meta for tensor in tensors):
+        return False
     is_all = not (hasattr(module, "hf_quantizer") and torch.device("cpu") in _devices(module))
-    for tensor in chain(module.parameters(), module.buffers()):
+    for tensor in tensors:
         if tensor.is_cpu and type(tensor) in (torch.Tensor, torch.nn.Parameter):
             tensor.data = tensor.data.clone()
-        elif tensor.is_cpu or tensor.is_meta:
+        elif tensor.is_cpu:
             is_all = False
     return is_all
 
