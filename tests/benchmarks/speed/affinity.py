@@ -1,11 +1,13 @@
 """Conversations on two replicas: routing by prefix, against round robin."""
 
 import random
+from functools import partial
 from itertools import cycle
 from statistics import fmean
 from time import perf_counter
 
 from tests.benchmarks.load import words
+from tests.benchmarks.report import in_turns
 from tests.support.gateway import attached
 from tests.support.http import CHAT, events, user
 from tests.support.parts import SMOL, gguf
@@ -43,6 +45,9 @@ def mean_wait(models):
 
 def run(report):
     report.heading("Time to first token, with two llama.cpp replicas")
-    report.figure("round robin", by_turns := mean_wait(cycle(["smol@a", "smol@b"])), "ms")
-    report.figure("routing by prefix", by_prefix := mean_wait(cycle(["smol"])), "ms")
-    report.at_most("routing by prefix, by round robin", by_prefix / by_turns, 0.5)
+    ways = {"round robin": ["smol@a", "smol@b"], "routing by prefix": ["smol"]}
+    waits = in_turns({name: partial(mean_wait, cycle(each)) for name, each in ways.items()}, 3)
+    for name, wait in waits.items():
+        report.figure(name, wait, "ms")
+    share = waits["routing by prefix"] / waits["round robin"]
+    report.at_most("routing by prefix, by round robin", share, 0.5)

@@ -9,6 +9,7 @@ from tests.support.gateway import serving
 from tests.support.http import user
 from tests.support.parts import SMOL, gguf, hub_model
 
+ROUNDS = 3
 LARGER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 PASSAGE = (
     "The harbour office opens at seven, when the first ferry comes in from the islands. Pilots sign"
@@ -47,13 +48,13 @@ def compare(report, model, source, options, tasks):
     with serving(config={"models": {"m": entry}}) as gateway:
         for each in replicas:
             speed(gateway, each["name"], WRITE[:1], 4, {})
-        for name, (questions, max_tokens, rounds, target) in tasks.items():
+        for name, (questions, max_tokens, target) in tasks.items():
             outputs = {}
             contenders = {
                 each: partial(speed, gateway, each, questions, max_tokens, outputs)
                 for each in ("plain", "drafted")
             }
-            speeds = in_turns(contenders, rounds)
+            speeds = in_turns(contenders, ROUNDS)
             agreement = "the same ids" if outputs["plain"] == outputs["drafted"] else "other ids"
             report.figure(f"{name}, without a draft", speeds["plain"], "tokens/s", agreement)
             report.at_least(name, speeds["drafted"] / speeds["plain"], target)
@@ -64,9 +65,9 @@ def run(report):
     for engine, source in sources.items():
         report.heading(f"Speculative decoding of one sequence on {engine}")
         lookups = {
-            f"lookup on {engine}, copying": (COPY, 96, 3, 1.8),
-            f"lookup on {engine}, writing": (WRITE, 64, 3, 0.95),
+            f"lookup on {engine}, copying": (COPY, 96, 1.8),
+            f"lookup on {engine}, writing": (WRITE, 64, 0.95),
         }
         compare(report, SMOL, source(SMOL), {"draft": "ngram"}, lookups)
-        drafted = {f"135M drafting for 1.7B on {engine}": (WRITE, 96, 1, 1.3)}
+        drafted = {f"135M drafting for 1.7B on {engine}": (WRITE, 96, 1.3)}
         compare(report, LARGER, source(LARGER), {"draft_model": str(source(SMOL))}, drafted)

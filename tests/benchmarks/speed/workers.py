@@ -17,6 +17,6 @@ def run(report):
     report.heading("CPU time for a request, with the key's limits in Valkey")
     with stand_in(seconds_per_step=0.02) as url, valkey(port := free_port()):
         cost = partial(request_cost, url, f"redis://127.0.0.1:{port}")
-        costs = in_turns({workers: partial(cost, workers) for workers in (1, 2)}, 3)
+        costs = in_turns({workers: partial(cost, workers) for workers in (1, 2)}, 7)
     report.figure("one worker", costs[1], "µs")
     report.at_most("two workers, as a multiple of one", costs[2] / costs[1], 1.15)
