@@ -19,7 +19,7 @@ GATEWAYS = {
 FIGURES = {
     "us_per_request": ("CPU for a request", "µs"),
     "us_per_token": ("CPU for a streamed token", "µs"),
-    "us_per_token_top5": ("the same with 5 alternatives", "µs"),
+    "us_per_token_top5": ("CPU for a token with 5 alternatives", "µs"),
     "median_ms": ("median wait for a lone request", "ms"),
     "rss_mb": ("memory", "MB"),
     "start": ("start to ready", "s"),
@@ -44,10 +44,10 @@ def run(report):
     report.heading(f"LiteLLM {peers.LITELLM}, as a multiple of Tokenport")
     targets = {"us_per_request": 14, "us_per_token": 9, "us_per_token_top5": 9, "start": 3}
     for key, target in targets.items():
-        report.at_least(FIGURES[key][0], litellm[key] / ours[key], target)
+        report.at_least(f"{FIGURES[key][0]}, beside LiteLLM", litellm[key] / ours[key], target)
     report.heading(f"Tokenport, as a multiple of smg {peers.SMG}")
     for key, target in {"us_per_request": 2.5, "us_per_token": 1, "us_per_token_top5": 1.3}.items():
-        report.at_most(FIGURES[key][0], ours[key] / smg[key], target)
+        report.at_most(f"{FIGURES[key][0]}, beside smg", ours[key] / smg[key], target)
     for key, target in {"us_per_token": 2, "us_per_token_top5": 2.4}.items():
         name = f"{FIGURES[key][0]}, with gathering off"
         report.at_most(name, costs[UNGATHERED][key] / smg[key], target)
