@@ -3,7 +3,7 @@
 import asyncio
 import sys
 from functools import partial
-from itertools import pairwise
+from itertools import count, pairwise
 
 import psutil
 
@@ -32,6 +32,7 @@ HEAVY = {
         {"prompt": [1000, 1001] * 50_000, "echo": True, "logprobs": 20, "max_tokens": 0},
     ),
 }
+_seeds = count(1)
 
 
 def cpu_for(gateway, bodies, at_once):
@@ -48,7 +49,8 @@ def cpu_for(gateway, bodies, at_once):
 
 
 def prompt_cost(gateway, tokens):
-    texts = [words(tokens, seed) for seed in range(500_000 // tokens)]
+    # The gateway would have the ids of a text that an earlier round sent.
+    texts = [words(tokens, next(_seeds)) for _ in range(500_000 // tokens)]
     bodies = [{"model": "long", "messages": user(text), "max_tokens": 1} for text in texts]
     return cpu_for(gateway, bodies, at_once=1) / 500_000
 
