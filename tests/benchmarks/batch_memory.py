@@ -105,7 +105,7 @@ def measure(url, kind, count):
         again = peak_megabytes(command)
         check_output(output, count)
     print(
-        f"{count:>9,} rows {first:6.1f} MB, rerun {again:6.1f} MB, {rate:,.0f} rows/s", flush=True
+        f"{count:>9,} rows {first:6.1f} MiB, rerun {again:6.1f} MiB, {rate:,.0f} rows/s", flush=True
     )
     return max(first, again)
 

@@ -44,7 +44,7 @@ async def soak(gateway, total):
             await asyncio.sleep(1)
             rows.append((process.memory_info().rss / 2**20, process.num_fds()))
             done = len(rows) * total // ROUNDS
-            print(f"{done:>8,} requests {rows[-1][0]:7.1f} MB {rows[-1][1]:5} files", flush=True)
+            print(f"{done:>8,} requests {rows[-1][0]:7.1f} MiB {rows[-1][1]:5} files", flush=True)
     return rows
 
 

@@ -21,7 +21,7 @@ FIGURES = {
     "us_per_token": ("CPU for a streamed token", "µs"),
     "us_per_token_top5": ("CPU for a token with 5 alternatives", "µs"),
     "median_ms": ("median wait for a lone request", "ms"),
-    "rss_mb": ("memory", "MB"),
+    "rss_mb": ("memory", "MiB"),
     "start": ("start to ready", "s"),
 }
 
@@ -55,4 +55,4 @@ def run(report):
     for key in ("us_per_request", "us_per_token", "us_per_token_top5"):
         report.figure(FIGURES[key][0], costs[BARE][key] / smg[key], "x")
     report.heading("Tokenport")
-    report.at_most("memory", ours["rss_mb"], 150, "MB")
+    report.at_most("memory", ours["rss_mb"], 150, "MiB")

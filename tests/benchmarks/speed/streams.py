@@ -53,7 +53,7 @@ def run(report):
         peak = megabytes(gateway.pid, "VmHWM")
     report.at_least("streams open at once", most_open, count, "")
     report.at_least("streams complete", complete, count, "")
-    report.figure("a stream's memory", each := 1024 * (peak - before) / count, "KB")
+    report.figure("a stream's memory", each := 1024 * (peak - before) / count, "KiB")
     if count < STREAMS:
-        report.figure("peak memory", peak, "MB", "the limit on open files allows no more streams")
-    report.at_most(f"memory for {STREAMS:,} streams", before + STREAMS * each / 1024, 600, "MB")
+        report.figure("peak memory", peak, "MiB", "the limit on open files allows no more streams")
+    report.at_most(f"memory for {STREAMS:,} streams", before + STREAMS * each / 1024, 600, "MiB")
