@@ -1,5 +1,6 @@
 """Light clients, since they share the machine with what they measure."""
 
+import itertools
 import json
 import random
 from contextlib import asynccontextmanager
@@ -14,11 +15,18 @@ _WORDS = (
     *("old", "green", "quiet", "wide", "small", "runs", "falls", "holds", "turns", "grows"),
     *("the", "a", "of", "and", "under", "near", "with", "from", "every", "some"),
 )
+# Seed 0 is left for the benchmarks' fixed texts.
+_seeds = itertools.count(1)
 
 
 def words(count, seed):
     """A text in which each word is one of SmolLM2's tokens."""
     return "".join(f" {word}" for word in random.Random(seed).choices(_WORDS, k=count))
+
+
+def unseen_words(count):
+    """Another such text at each call, so that no cache has it."""
+    return words(count, next(_seeds))
 
 
 @asynccontextmanager

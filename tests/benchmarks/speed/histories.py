@@ -2,21 +2,19 @@
 
 import asyncio
 import json
-from itertools import count
 
 import psutil
 
 from tests.benchmarks import peers
-from tests.benchmarks.load import session_at, words
+from tests.benchmarks.load import session_at, unseen_words
 from tests.benchmarks.report import in_turns
 from tests.support.engines.servers import stand_in
 
 CHATS, TOKENS_A_MESSAGE, TOKENS = 10, 250, 50_000
-_seeds = count()
 
 
 def exchange():
-    contents = (words(TOKENS_A_MESSAGE, next(_seeds)) for _ in range(2))
+    contents = (unseen_words(TOKENS_A_MESSAGE) for _ in range(2))
     return [{"role": x, "content": y} for x, y in zip(("assistant", "user"), contents, strict=True)]
 
 

@@ -3,12 +3,12 @@
 import asyncio
 import sys
 from functools import partial
-from itertools import count, pairwise
+from itertools import pairwise
 
 import psutil
 
 from tests.benchmarks import long_standin, peers
-from tests.benchmarks.load import arrivals, session_at, words
+from tests.benchmarks.load import arrivals, session_at, unseen_words, words
 from tests.benchmarks.report import in_turns
 from tests.support.engines.servers import running, stand_in
 from tests.support.gateway import free_port
@@ -32,7 +32,6 @@ HEAVY = {
         {"prompt": [1000, 1001] * 50_000, "echo": True, "logprobs": 20, "max_tokens": 0},
     ),
 }
-_seeds = count(1)
 
 
 def cpu_for(gateway, bodies, at_once):
@@ -49,8 +48,7 @@ def cpu_for(gateway, bodies, at_once):
 
 
 def prompt_cost(gateway, tokens):
-    # The gateway would have the ids of a text that an earlier round sent.
-    texts = [words(tokens, next(_seeds)) for _ in range(500_000 // tokens)]
+    texts = [unseen_words(tokens) for _ in range(500_000 // tokens)]
     bodies = [{"model": "long", "messages": user(text), "max_tokens": 1} for text in texts]
     return cpu_for(gateway, bodies, at_once=1) / 500_000
 

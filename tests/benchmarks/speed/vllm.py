@@ -2,11 +2,10 @@
 
 import asyncio
 from functools import partial
-from itertools import count
 from time import perf_counter
 
 from tests.benchmarks import peers
-from tests.benchmarks.load import arrivals, session_at, words
+from tests.benchmarks.load import arrivals, session_at, unseen_words
 from tests.benchmarks.report import in_turns
 from tests.support.engines.servers import vllm_server
 from tests.support.http import COMPLETIONS
@@ -14,14 +13,12 @@ from tests.support.parts import SMOL
 
 # One round can differ from the next by a tenth, which is more than the gateway costs.
 STREAMS, PROMPT_TOKENS, TOKENS, ROUNDS = 16, 32, 48, 21
-_seeds = count()
 
 
 async def _tokens_a_second(url):
     body = {"model": "smol", "max_tokens": TOKENS, "ignore_eos": True, "temperature": 0}
     bodies = [
-        {**body, "stream": True, "prompt": words(PROMPT_TOKENS, next(_seeds))}
-        for _ in range(STREAMS)
+        {**body, "stream": True, "prompt": unseen_words(PROMPT_TOKENS)} for _ in range(STREAMS)
     ]
     async with session_at(url) as session:
         began = perf_counter()
