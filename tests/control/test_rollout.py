@@ -127,6 +127,21 @@ def test_one_that_was_away_or_restarts_with_its_first_weights_catches_up_before_
     assert a.loaded == ["step-1", "step-2", "step-2"]
 
 
+@pytest.mark.parametrize("choices", [1, 3])
+def test_a_request_that_finds_its_server_restarted_waits_for_the_current_weights(gateway, choices):
+    a = gateway.engines["a"]
+    assert results(update(gateway))
+
+    async def restarts(job):
+        a.info, a.script = replace(a.info, weight_version="0"), a.count_up
+        raise EngineChanged("its weights changed during the request")
+        yield
+
+    a.script = restarts
+    reply = gateway.post(COMPLETIONS, model="org/smol@a", prompt="a", n=choices)
+    assert [each["weight_version"] for each in reply["choices"]] == ["1"] * choices
+
+
 def test_one_that_catches_up_is_not_given_a_newer_commit_of_a_hub_source(gateway):
     async def download(source):
         return Files(f"/hub/models--org--model/snapshots/{head * 40}")

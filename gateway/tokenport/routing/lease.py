@@ -96,10 +96,8 @@ class Lease:
 
     def allow_other_weights(self) -> None:
         """Let go of the replica and its version, so that a paused model can be updated."""
-        if self.replica:
-            self.replica.add_queued(-self._waiting)
-        self.replica = self.requirements.weight_version = None
-        self._may_span_versions = True
+        self._unpin()
+        self.requirements.weight_version, self._may_span_versions = None, True
 
     async def acquire_permit(
         self, order: QueueOrder, accepts: Callable[[Replica], bool]
@@ -177,6 +175,8 @@ class Lease:
     def release_version(self) -> None:
         """Let the request take other weights, if it has no output yet and named no version."""
         if not self._has_output:
+            # A pinned replica is used even if outdated, as one is that has just restarted.
+            self._unpin()
             self.requirements.weight_version = self.requirements.placement.weight_version
 
     def unpin_from(self, failed: Replica) -> bool:
@@ -189,14 +189,18 @@ class Lease:
         current, self._has_begun = self.replica, True
         # One sequence that has to go elsewhere does not take the others off a sound replica.
         if not (current and self.requirements.met_by(current)) or current in self._failed:
-            if current:
-                current.add_queued(-self._waiting)
+            self._unpin()
             replica.add_queued(self._waiting)
             self.replica = replica
         self.requirements.weight_version = replica.weight_version
         if replica is not current:
             replica.record_dispatch(self._hashes)
         return replica
+
+    def _unpin(self) -> None:
+        if self.replica:
+            self.replica.add_queued(-self._waiting)
+        self.replica = None
 
     def _add_waiting(self, sequences: int) -> None:
         self._waiting += sequences
