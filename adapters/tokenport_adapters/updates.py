@@ -58,6 +58,14 @@ class TakesWeights(Protocol):
 
 
 @runtime_checkable
+class KeepsWeightVersion(Protocol):
+    """An engine whose server keeps the weight version, so that others' updates show in `info`."""
+
+    async def refresh_weight_version(self) -> None:
+        """Check the server now, and bring `info` and `status` up to date. It raises nothing."""
+
+
+@runtime_checkable
 class TakesLoras(Protocol):
     """An engine that can add and remove LoRA adapters while it serves.
 

@@ -1,7 +1,10 @@
 """Weight updates and adapters on vLLM, attached and owned."""
 
+import asyncio
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from threading import Event
 
@@ -47,6 +50,11 @@ def server():
 def in_front_of(server, **model):
     replica = {"engine": "vllm", "url": str(server.base_url)}
     return attached(replica, model=model, admin_key=ADMIN_KEY)
+
+
+def with_a_store(url, folder):
+    replica, model = {"engine": "vllm", "url": url}, {"source": str(untied(0))}
+    return attached(replica, model=model, admin_key=ADMIN_KEY, state_dir=str(folder))
 
 
 def reload_behind_its_back(server, folder, label):
@@ -194,12 +202,7 @@ def test_replacing_an_adapter_through_one_gateway_leaves_the_other_its_own(serve
 
 def test_gateways_with_a_store_update_their_server_once_and_share_its_adapters(server, tmp_path):
     reload_behind_its_back(server, untied(0), "default")
-    replica = {"engine": "vllm", "url": str(server.base_url)}
-    settings = {"admin_key": ADMIN_KEY, "state_dir": str(tmp_path)}
-
-    def start():
-        return attached(replica, model={"source": str(untied(0))}, **settings)
-
+    start = partial(with_a_store, str(server.base_url), tmp_path)
     # Nothing else runs during a scoring, which would end this server until an adapter is known.
     with start() as one, start() as other:
         with asking_all_along(other):
@@ -216,6 +219,68 @@ def test_gateways_with_a_store_update_their_server_once_and_share_its_adapters(s
         assert_scores(later, lora_reference(adapter, untied(1)), "1", model="a")
         later.admin("models/smol/loras/a", method="DELETE")
         wait_until(lambda: len(server.get("/v1/models").json()["data"]) == 1)
+
+
+def delayed(proxy, seconds, calls=None):
+    """A route that is slow to reach the server, and notes each call."""
+
+    async def handle(request):
+        if calls is not None:
+            calls.append(request.path)
+        await asyncio.sleep(seconds)
+        return await proxy.forward(request)
+
+    return handle
+
+
+def test_a_gateway_that_has_not_noticed_an_update_does_not_repeat_it(server, tmp_path):
+    reload_behind_its_back(server, untied(0), "default")
+    with Proxy(str(server.base_url)) as proxy:
+        proxy.start()
+        with with_a_store(proxy.url, tmp_path) as one, with_a_store(proxy.url, tmp_path) as other:
+            proxy.routes["/pause"] = delayed(proxy, 0, pauses := [])
+            for version in (1, 2):
+                other.process.send_signal(signal.SIGSTOP)
+                with ThreadPoolExecutor(1) as thread:
+                    fields = {"source": str(untied(version)), "version": version}
+                    updating = thread.submit(one.admin, WEIGHTS, **fields)
+                    try:
+                        wait_until(lambda v=version: f"now serves version '{v}'" in one.log)
+                        # It reads the store long before it has attached again.
+                        proxy.routes["/detokenize"] = delayed(proxy, 1)
+                    finally:
+                        other.process.send_signal(signal.SIGCONT)
+                    assert "warning" not in updating.result().json()
+                del proxy.routes["/detokenize"]
+                assert len(pauses) == version
+                assert_scores(other, Reference(untied(version)), str(version))
+
+
+def test_gateways_with_a_store_never_reload_a_restarted_server_at_the_same_time(server, tmp_path):
+    reload_behind_its_back(server, untied(0), "default")
+    with Proxy(str(server.base_url)) as proxy:
+        proxy.start()
+        with with_a_store(proxy.url, tmp_path) as one, with_a_store(proxy.url, tmp_path) as other:
+            assert results(one.admin(WEIGHTS, source=str(untied(1)), version=1))
+            # Both gateways run a health check in this time, and find the first weights.
+            proxy.routes["/pause"] = delayed(proxy, 4, pauses := [])
+            reload_behind_its_back(server, untied(0), "default")
+            wait_until(lambda: pauses)
+            for gateway in (one, other):
+                assert_scores(gateway, Reference(untied(1)), "1")
+            assert len(pauses) == 1
+
+            reload_behind_its_back(server, untied(0), "default")
+            wait_until(lambda: len(pauses) == 2)
+            proxy.routes["/pause"] = delayed(proxy, 0, pauses)
+            # One of them is still loading version 1, which must not land on top of version 2.
+            with ThreadPoolExecutor(2) as threads:
+                fields = {"source": str(untied(2)), "version": 2}
+                replies = threads.map(lambda each: each.admin(WEIGHTS, **fields), (one, other))
+                assert sorted(results(each)["vllm"] for each in replies) == ["unchanged", "updated"]
+            for gateway in (one, other):
+                assert_scores(gateway, Reference(untied(2)), "2")
+            assert len(pauses) == 3
 
 
 def test_a_passing_503_at_any_step_does_not_fail_an_update(server):

@@ -163,15 +163,18 @@ class RemoteEngine(ABC):
     async def _run_health_checks(self) -> None:
         while True:
             self._check_now.clear()
-            async with self._checking:
-                pause = await self._check_and_record()
+            pause = await self.run_health_check()
             self._checked.set()
             await asyncio.sleep(_MIN_POLL_SECONDS)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._check_now.wait(), pause)
 
+    async def run_health_check(self) -> float:
+        """Check the server after any check under way, and return the seconds until the next."""
+        async with self._checking:
+            return await self._check_and_record()
+
     async def _check_and_record(self) -> float:
-        """Run a health check, set the status, and return the seconds until the next."""
         self._ejection.begin_check()
         try:
             await self.check()

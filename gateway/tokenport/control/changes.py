@@ -12,7 +12,6 @@ from tokenport.control.desired_state import Checkpoint, Lora, Sources
 from tokenport.control.follower import Follower
 from tokenport.control.reconciler import Reconciler
 from tokenport.control.rollout import UpdateOutcome
-from tokenport.control.shared_state import SharedState
 from tokenport.control.stored_state import StoredFiles, StoredLora, StoredState
 from tokenport.errors import ApiError
 from tokenport.routing.pool import PauseMode, Pool
@@ -40,9 +39,9 @@ class Changed(NamedTuple, Generic[T]):
 class ModelChanges:
     """Each is stored before it returns, and waits until the other gateways have applied it."""
 
-    def __init__(self, pool: Pool, reconciler: Reconciler, shared: SharedState) -> None:
-        self._pool, self._reconciler, self._shared = pool, reconciler, shared
-        self._desired, self.follower = reconciler.desired, Follower(pool, reconciler, shared)
+    def __init__(self, pool: Pool, reconciler: Reconciler) -> None:
+        self._pool, self._reconciler, self._shared = pool, reconciler, reconciler.shared
+        self._desired, self.follower = reconciler.desired, Follower(pool, reconciler)
         self.has_dense = False
         """Whether the gateway holds some of the weights itself, which no update would reach."""
 

@@ -53,6 +53,8 @@ class DesiredState:
 
     checkpoint: Checkpoint | None = None
     """The last weight update that some replica took."""
+    checkpoint_id: str = ""
+    """That update's id in the stored state."""
     loras: dict[str, Lora] = field(default_factory=dict)
     configured: dict[str, str] = field(default_factory=dict)
     """A hash of the sources of each adapter that the config names."""

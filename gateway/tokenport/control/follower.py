@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tokenport.control.desired_state import Checkpoint
 from tokenport.control.reconciler import Reconciler
 from tokenport.control.rollout import UpdateOutcome, adopt, has_same_files, roll_out
-from tokenport.control.shared_state import SharedState, UnreadableState
+from tokenport.control.shared_state import UnreadableState
 from tokenport.control.storage.state_store import StoreAway
 from tokenport.control.stored_state import StoredCheckpoint, StoredFiles, StoredLora, StoredState
 from tokenport.errors import ApiError
@@ -21,18 +21,16 @@ from tokenport_adapters.errors import LoadError
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
-# A few health checks, by which a gateway notices that another has updated a server.
-_NOTICE_SECONDS = 10.0
 _MOST_EARLIER_VERSIONS = 100
 
 
 class Follower:
     """Its methods that load anything must run under the reconciler's lock."""
 
-    def __init__(self, pool: Pool, reconciler: Reconciler, shared: SharedState) -> None:
-        self._pool, self._reconciler, self._shared = pool, reconciler, shared
+    def __init__(self, pool: Pool, reconciler: Reconciler) -> None:
+        self._pool, self._reconciler, self._shared = pool, reconciler, reconciler.shared
         self._desired = reconciler.desired
-        self._applied, self._checkpoint_id = 0, ""
+        self._applied, self._is_starting = 0, True
         self.loras: dict[str, StoredLora] = {}
         """The stored adapters that have been applied."""
         self.is_away = False
@@ -66,11 +64,12 @@ class Follower:
             except ApiError as error:
                 log.warning("%s: that update is given up. %s", self._pool.model, error)
         state = self._shared.latest
-        if state.checkpoint and not self._has_weights(state):
+        if state.checkpoint and not state.is_served_by(self._desired):
             checkpoint = state.checkpoint.files.as_checkpoint(state.checkpoint.version)
+            await asyncio.gather(*(each.refresh_weight_version() for each in self._pool.replicas))
             needs_none = partial(self._needs_no_update, state, checkpoint)
             await adopt(self._pool, self._desired, checkpoint, needs_none)
-            self._checkpoint_id = state.checkpoint.id
+            self._desired.checkpoint_id = state.checkpoint.id
 
     async def roll_out(self, checkpoint: Checkpoint, name: str) -> dict[Replica, UpdateOutcome]:
         """Update the replicas, storing the update before and after. Hold the shared lock."""
@@ -87,7 +86,7 @@ class Follower:
             if self._shared.latest.pending:
                 await self._shared.change(lambda state: replace(state, pending=None))
             raise
-        self._checkpoint_id = name
+        self._desired.checkpoint_id = name
         servers = [x for x, outcome in outcomes.items() if outcome.succeeded and not x.engine.local]
         try:
             await self._shared.change(partial(_with, stored(tuple(x.identity for x in servers))))
@@ -124,13 +123,11 @@ class Follower:
 
     @property
     def _is_behind(self) -> bool:
-        return self._applied != self._shared.latest.revision or bool(self._shared.latest.pending)
-
-    def _has_weights(self, state: StoredState) -> bool:
-        return not state.checkpoint or state.checkpoint.id == self._checkpoint_id
+        state = self._shared.latest
+        return self._is_starting or self._applied != state.revision or bool(state.pending)
 
     async def _follow(self) -> None:
-        if self._shared.latest.pending or not self._has_weights(self._shared.latest):
+        if self._shared.latest.pending or not self._shared.latest.is_served_by(self._desired):
             async with self._shared.try_lock() as is_held:
                 if is_held:
                     await self.follow_weights()
@@ -138,7 +135,10 @@ class Follower:
         self.apply_switches()
         await self.follow_loras()
         await self._pool.settle_pause()
-        if self._has_weights(state) and self._applied != state.revision:
+        if not state.is_served_by(self._desired):
+            return
+        self._is_starting = False
+        if self._applied != state.revision:
             self._applied = state.revision
             await self._shared.announce(self._applied)
 
@@ -168,7 +168,7 @@ class Follower:
             self.apply_switches()
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _needs_no_update(
+    def _needs_no_update(
         self, state: StoredState, checkpoint: Checkpoint, replica: Replica
     ) -> bool:
         assert state.checkpoint
@@ -177,16 +177,11 @@ class Follower:
             return replica.weight_version == version and replica.is_current
         if replica.engine.local:
             return False
-        if was_updated := replica.identity in state.checkpoint.updated:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_NOTICE_SECONDS if current else 0):
-                    while not (replica.alive and replica.weight_version == version):
-                        await asyncio.sleep(_POLL_SECONDS)
         is_old = replica.weight_version in (None, INITIAL_VERSION, *state.earlier_versions)
         if replica.weight_version == version:
-            return was_updated or not is_old
+            return replica.identity in state.checkpoint.updated or not is_old
         # At a start, a version that was never stored is one that a trainer has set directly.
-        return not (current or is_old)
+        return self._is_starting and not is_old
 
 
 def _with(checkpoint: StoredCheckpoint, state: StoredState) -> StoredState:

@@ -3,12 +3,15 @@
 import asyncio
 import logging
 from collections.abc import Coroutine
+from contextlib import AsyncExitStack, suppress
 from contextvars import Context
 from typing import Any, TypeVar
 
 from tokenport.control.desired_state import DesiredState, Lora
 from tokenport.control.lora_loading import load_missing_loras, load_new_lora
 from tokenport.control.rollout import catch_up
+from tokenport.control.shared_state import SharedState
+from tokenport.control.storage.state_store import StoreAway
 from tokenport.routing.pool import Pool
 from tokenport.routing.replicas.replica import Replica
 
@@ -25,8 +28,8 @@ class Reconciler:
     Whatever loads anything goes through `run`.
     """
 
-    def __init__(self, pool: Pool, desired: DesiredState) -> None:
-        self._pool, self.desired = pool, desired
+    def __init__(self, pool: Pool, desired: DesiredState, shared: SharedState) -> None:
+        self._pool, self.desired, self.shared = pool, desired, shared
         self._lock = asyncio.Lock()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._loop_task: asyncio.Task[None] | None = None
@@ -90,6 +93,26 @@ class Reconciler:
             for key in unused:
                 await replica.loras.unload(key)
             if replica.can_catch_up and replica.update.retries.is_due:
-                await catch_up(self._pool, self.desired, replica)
+                await self._catch_up(replica)
             if replica.alive and not replica.outdated:
                 await load_missing_loras(replica, [lora for lora in needed if lora.key])
+
+    async def _catch_up(self, replica: Replica) -> None:
+        async with AsyncExitStack() as held:
+            # Without the store, no gateway can begin an update, and the replica must not wait.
+            with suppress(StoreAway):
+                if replica.shares_weight_version and not await self._take_turn(held):
+                    return
+            await replica.refresh_weight_version()
+            if replica.can_catch_up:
+                await catch_up(self._pool, self.desired, replica)
+
+    async def _take_turn(self, held: AsyncExitStack) -> bool:
+        """Try for the fleet's lock, and tell whether this gateway may now load its checkpoint.
+
+        Two reloads of one server at once could leave the weights of one under the other's version.
+        """
+        if not await held.enter_async_context(self.shared.try_lock()):
+            return False
+        state = await self.shared.refresh()
+        return not state.pending and state.is_served_by(self.desired)

@@ -88,12 +88,12 @@ async def adopt(
     pool: Pool,
     desired: DesiredState,
     checkpoint: Checkpoint,
-    needs_no_update: Callable[[Replica], Awaitable[bool]],
+    needs_no_update: Callable[[Replica], bool],
 ) -> None:
     """Roll out an update that is already in force. A replica that fails it is left out."""
     outcomes: dict[Replica, UpdateOutcome] = {}
     for replica in pool.replicas:
-        if await needs_no_update(replica):
+        if needs_no_update(replica):
             outcome = UpdateOutcome("unchanged")
         else:
             outcome = await _try_update(pool, desired, replica, checkpoint)

@@ -5,7 +5,7 @@ from typing import Self
 import msgspec
 from msgspec import Struct
 
-from tokenport.control.desired_state import Artifact, Checkpoint, Lora, Sources
+from tokenport.control.desired_state import Artifact, Checkpoint, DesiredState, Lora, Sources
 from tokenport.routing.pool import PauseMode
 from tokenport_adapters.errors import LoadError
 from tokenport_adapters.updates import Files
@@ -73,6 +73,10 @@ class StoredState(Struct, frozen=True):
     cache_epoch: str = ""
     unloaded: tuple[str, ...] = ()
     """The identities of the replicas whose model is to stay unloaded from its server."""
+
+    def is_served_by(self, desired: DesiredState) -> bool:
+        """Tell whether a gateway has taken the stored checkpoint, if there is one."""
+        return not self.checkpoint or self.checkpoint.id == desired.checkpoint_id
 
 
 class _Header(Struct):

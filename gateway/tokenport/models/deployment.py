@@ -59,14 +59,12 @@ class Deployment:
             previous.pool if previous else Pool(name, limits, metrics, self.desired.version)
         )
         self.reconciler: Reconciler = (
-            previous.reconciler if previous else Reconciler(self.pool, self.desired)
+            previous.reconciler
+            if previous
+            else Reconciler(self.pool, self.desired, SharedState(state_name(name, config), stores))
         )
         self.changes: ModelChanges = (
-            previous.changes
-            if previous
-            else ModelChanges(
-                self.pool, self.reconciler, SharedState(state_name(name, config), stores)
-            )
+            previous.changes if previous else ModelChanges(self.pool, self.reconciler)
         )
         self._groups: list[ReplicaGroup] = [self._group(each, metrics) for each in config.replicas]
         self.pool.groups = self.pool.groups or self._groups

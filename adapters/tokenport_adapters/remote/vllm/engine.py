@@ -168,6 +168,9 @@ class VllmEngine(RemoteEngine):
             await self.versions.reload(files, version)
             await self.check()
 
+    async def refresh_weight_version(self) -> None:
+        await self.run_health_check()
+
     async def inspect_lora(self, source: str) -> Files:
         return await self._loras.inspect(source)
 

@@ -22,7 +22,7 @@ from tokenport.routing.replicas.update_state import UpdateState
 from tokenport_adapters.errors import EngineChanged, EngineError, LoadError
 from tokenport_adapters.protocol import Codec, EngineInfo, Job, Status
 from tokenport_adapters.registry import ReplicaSpec, find_adapter
-from tokenport_adapters.updates import CanUnload, Files, TakesWeights
+from tokenport_adapters.updates import CanUnload, Files, KeepsWeightVersion, TakesWeights
 
 log = logging.getLogger(__name__)
 
@@ -218,6 +218,16 @@ class Replica:
     @property
     def weight_version(self) -> str | None:
         return self.engine.info.weight_version if self.engine.info else None
+
+    @property
+    def shares_weight_version(self) -> bool:
+        """Whether an update that another gateway gives its server counts for this one too."""
+        return isinstance(self.engine, KeepsWeightVersion) and not self.engine.local
+
+    async def refresh_weight_version(self) -> None:
+        """Ask a shared server now, since the last health check may be older than an update."""
+        if isinstance(self.engine, KeepsWeightVersion) and not (self.engine.local or self.closed):
+            await self.engine.refresh_weight_version()
 
     @property
     def updating(self) -> bool:
