@@ -1,12 +1,16 @@
 """The least that can be done around `llama_decode`: fill a batch, and take each row's argmax."""
 
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 from time import perf_counter
 
 import llama_cpp
 import numpy as np
 
+from tests.support.parts import ROOT
+from tokenport_adapters._common.child_process import Channel, spawn
 from tokenport_adapters.local.llamacpp import native
-from tokenport_adapters.local.llamacpp.adapter import LlamaCppOptions
+from tokenport_adapters.local.llamacpp.adapter import LlamaCppOptions, worker_variables
 from tokenport_adapters.local.llamacpp.params import context_params, model_params
 from tokenport_adapters.local.runner import Capacity
 
@@ -23,11 +27,6 @@ class BareLoop:
         self._context = native.open_context(self._model, params)
         self._batch = llama_cpp.llama_batch_init(options.n_batch, 0, 1)
         self._width = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
-
-    def close(self):
-        llama_cpp.llama_batch_free(self._batch)
-        llama_cpp.llama_free(self._context)
-        llama_cpp.llama_model_free(self._model)
 
     def tokens_per_second(self, prompts, count):
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
@@ -50,3 +49,28 @@ class BareLoop:
         shape = len(sequences), self._width
         logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), shape)
         return logits.argmax(axis=1, keepdims=True).tolist()
+
+
+@contextmanager
+def bare_loop(file):
+    """Yields `tokens_per_second` of a loop in a process that is started as a worker is.
+
+    With small pages, one copy of the weights can be several percent slower than the next.
+    """
+    process, connection = spawn(__name__, worker_variables() | {"PYTHONPATH": str(ROOT)})
+
+    def tokens_per_second(prompts, count):
+        channel.send((prompts, count))
+        return channel.receive(float)
+
+    with process, closing(Channel(connection)) as channel:
+        channel.send(str(file))
+        yield tokens_per_second
+
+
+if __name__ == "__main__":
+    parent = Channel.to_parent()
+    loop = BareLoop(Path(parent.receive(str)))
+    with suppress(ConnectionError):
+        while True:
+            parent.send(loop.tokens_per_second(*parent.receive(list)))

@@ -7,6 +7,7 @@ import struct
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
 from signal import Signals
 from typing import Any, BinaryIO
@@ -18,7 +19,9 @@ _LENGTH = struct.Struct("!I")
 _encode = msgspec.msgpack.Encoder().encode
 
 
-def spawn(module: str) -> tuple[subprocess.Popen[bytes], socket.socket]:
+def spawn(
+    module: str, variables: Mapping[str, str] | None = None
+) -> tuple[subprocess.Popen[bytes], socket.socket]:
     """Start a module that calls `Channel.to_parent()`. Return its process and our socket."""
     ours, theirs = socket.socketpair()
     with theirs:
@@ -26,6 +29,7 @@ def spawn(module: str) -> tuple[subprocess.Popen[bytes], socket.socket]:
             # -P keeps the working folder off the path, where it could shadow a library.
             [sys.executable, "-P", "-m", module, str(theirs.fileno())],
             stdin=subprocess.DEVNULL,
+            env={**os.environ, **(variables or {})},
             pass_fds=[theirs.fileno()],
             # Ctrl-C is for the gateway, which then ends its children in order.
             start_new_session=True,

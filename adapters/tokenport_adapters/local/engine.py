@@ -30,6 +30,8 @@ class EngineLibrary:
     capabilities: frozenset[str]
     inspect_weights: Callable[[str, EngineInfo], Files]
     inspect_lora: Callable[[str], Files]
+    variables: Callable[[], dict[str, str]] = dict
+    """Gives the environment variables that a worker needs from its start."""
 
 
 class LocalEngine:
@@ -111,7 +113,9 @@ class LocalEngine:
 
     async def _load_into_worker(self, load: Load, files: Files) -> None:
         if self._worker is None or self._worker.has_ended:
-            self._worker = await WorkerConnection.open(self._step_timeout)
+            self._worker = await WorkerConnection.open(
+                self._step_timeout, self._library.variables()
+            )
         worker = self._worker
         try:
             files.check_unchanged()

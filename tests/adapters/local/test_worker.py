@@ -1,11 +1,15 @@
 """The worker process behind a real gateway."""
 
+import os
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from platform import libc_ver
 
 import psutil
 import pytest
+from packaging.version import Version
 
 from tests.support.gateway import serving
 from tests.support.http import COMPLETIONS, events, wait_until
@@ -71,6 +75,23 @@ def test_the_device_is_in_the_log_and_on_the_replicas_card(local):
     (replica,) = local.replicas("smol").values()
     assert replica["device"].lower().startswith(("cpu", "cuda"))
     assert "smol: '{name}' runs on {device} in {precision}".format(**replica) in local.log
+
+
+@pytest.mark.parametrize(
+    ("tunables", "asks"), [("", True), ("glibc.malloc.hugetlb=0", False)], ids=["default", "off"]
+)
+def test_llama_cpps_weights_ask_for_huge_pages_unless_the_operator_says_no(tunables, asks):
+    mode, (libc, release) = Path("/sys/kernel/mm/transparent_hugepage/enabled"), libc_ver()
+    is_on_request = mode.exists() and "[madvise]" in mode.read_text()
+    if not (is_on_request and libc == "glibc" and Version(release) >= Version("2.35")):
+        pytest.skip("huge pages are not given on request here")
+    # NumPy asks for its own large arrays.
+    variables = os.environ | {"GLIBC_TUNABLES": tunables, "NUMPY_MADVISE_HUGEPAGE": "0"}
+    with serving(file := checkpoint_gguf(0), env=variables) as gateway:
+        mappings = Path(f"/proc/{gateway.workers()[0].pid}/smaps").read_text()
+    found = re.findall(r"^Rss: +(\d+) kB$.*?^VmFlags:(.*?)$", mappings, re.MULTILINE | re.DOTALL)
+    asked = 1024 * sum(int(size) for size, flags in found if "hg" in flags.split())
+    assert (asked > file.stat().st_size / 2) == asks
 
 
 @pytest.fixture(params=["transformers", "llamacpp"])

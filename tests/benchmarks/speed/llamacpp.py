@@ -1,6 +1,5 @@
 """The llama.cpp engine, through the gateway, against a bare loop in the same library."""
 
-from contextlib import closing
 from functools import partial
 
 from tests.benchmarks.report import in_turns
@@ -23,14 +22,14 @@ def serve(url, prompts, sequences, fields, count=OUTPUT_TOKENS):
 
 
 def run(report):
-    from tests.benchmarks.bare_llama import BareLoop
+    from tests.benchmarks.bare_llama import bare_loop
 
     file, prompts = gguf(SMOL, "q8_0"), Prompts(PROMPT_TOKENS)
     replica = {"engine": "llamacpp", "source": str(file)}
-    with attached(replica) as gateway, closing(BareLoop(file)) as loop:
+    with attached(replica) as gateway, bare_loop(file) as loop:
 
         def bare(sequences, count=OUTPUT_TOKENS):
-            return loop.tokens_per_second(prompts.ids(sequences), count)
+            return loop(prompts.ids(sequences), count)
 
         bare(16, count=4)
         serve(gateway.url, prompts, 16, SAMPLED, count=4)

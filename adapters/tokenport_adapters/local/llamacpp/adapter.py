@@ -1,5 +1,6 @@
 """The llama.cpp engine's options, under llama-cpp-python's names."""
 
+import os
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -62,6 +63,15 @@ class LlamaCppOptions(LocalOptions):
     numa: bool | Literal[0, 1, 2, 3, "distribute", "isolate", "numactl"] = False
 
 
+def worker_variables() -> dict[str, str]:
+    """Have glibc ask for huge pages, since every step reads all the weights.
+
+    The operator's own tunables come last, and so win.
+    """
+    tunables = "glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")
+    return {"GLIBC_TUNABLES": ":".join(filter(None, tunables))}
+
+
 def _create(spec: ReplicaSpec) -> LocalEngine:
     # The path is checked first, since the extra takes minutes to build.
     if is_gguf_file(spec.source) and not Path(spec.source).exists():
@@ -73,7 +83,9 @@ def _create(spec: ReplicaSpec) -> LocalEngine:
             f"local_dir is where to download from the hub, but '{spec.source}' is a path"
         )
     inspect = partial(inspect_model, kv_overrides=options.kv_overrides)
-    library = EngineLibrary(f"{__package__}.load", _CAPABILITIES, inspect, inspect_adapter)
+    library = EngineLibrary(
+        f"{__package__}.load", _CAPABILITIES, inspect, inspect_adapter, worker_variables
+    )
     return LocalEngine(library, spec, options)
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import subprocess
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from itertools import count
 
 import msgspec
@@ -60,8 +60,8 @@ class WorkerConnection:
         self._dispatcher = asyncio.create_task(self._dispatch_messages(step_timeout))
 
     @classmethod
-    async def open(cls, step_timeout: float) -> "WorkerConnection":
-        process, connection = spawn("tokenport_adapters.local.worker")
+    async def open(cls, step_timeout: float, variables: Mapping[str, str]) -> "WorkerConnection":
+        process, connection = spawn("tokenport_adapters.local.worker", variables)
         return cls(process, *await asyncio.open_connection(sock=connection), step_timeout)
 
     @property
