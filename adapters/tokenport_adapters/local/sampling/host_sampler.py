@@ -47,44 +47,62 @@ def sample_on_host(logits: Array, request: SampleRequest) -> Sampled:
 
 
 def _draw_filtered(scores: Array, best: float, job: Job, position: int) -> int:
-    ids, rest = _candidates(scores, best, sampling := job.sampling)
-    values = np.subtract(scores if ids is None else scores[ids], best, dtype=np.float64)
-    values /= sampling.temperature
-    if rest:
-        share = 1 + rest / float(np.exp(values).sum())
-        sampling = replace(sampling, top_p=sampling.top_p * share)
+    sampling = job.sampling
+    ids: Array | None = None
+    if 0 < sampling.top_k < len(scores):
+        ids = np.flatnonzero(scores >= np.partition(scores, -sampling.top_k)[-sampling.top_k])
+    elif sampling.min_p:
+        ids = np.flatnonzero(_rough_weights(scores, best, sampling) >= sampling.min_p / 2)
+    elif sampling.top_p < 1:
+        ids, weights = _nucleus(scores, best, sampling)
+        if sampling.typical_p >= 1 and not (sampling.epsilon_cutoff or sampling.eta_cutoff):
+            return _draw_among(ids, weights, job.seed, position)
+        sampling = replace(sampling, top_p=1.0)
+    values = _scaled(scores if ids is None else scores[ids], best, sampling)
     apply_filters(values, sampling)
     if ids is None:
         return draw(values, job.seed, position)
     kept = values > -math.inf
-    ids, weights = ids[kept], np.exp(values[kept] - values.max())
-    blocks, offsets = np.divmod(ids, DRAW_BLOCK)
-    totals = np.bincount(blocks, weights)
-    noise = exponentials(job.seed, position, DRAW_BLOCK + len(totals))
-    inside = blocks == (totals / noise[DRAW_BLOCK:]).argmax()
-    return int(ids[inside][(weights[inside] / noise[offsets[inside]]).argmax()])
+    return _draw_among(ids[kept], np.exp(values[kept] - values.max()), job.seed, position)
 
 
-def _candidates(scores: Array, best: float, sampling: Sampling) -> tuple[Array | None, float]:
-    """Return ids among which are all that the filters keep, or None for the whole vocabulary.
+def _nucleus(scores: Array, best: float, sampling: Sampling) -> tuple[Array, Array]:
+    """Return the ids that top-p keeps, and their weights."""
+    rough, mass = _rough_weights(scores, best, sampling), sampling.top_p
+    total = float(rough.sum())
+    floor = total * negligible_share(mass, len(scores))
+    # Most often a far higher floor leaves enough, with room to spare for rounding.
+    (ids,) = (rough >= floor * _BOLDER).nonzero()
+    if rough[ids].sum() < total * (mass + 1e-4):
+        (ids,) = (rough >= floor).nonzero()
+    rough[ids] = 0
+    weights = np.exp(_scaled(scores[ids], best, sampling))
+    ordered = np.sort(weights)[::-1]
+    running = ordered.cumsum()
+    last = running[:-1].searchsorted(mass * (running[-1] + float(rough.sum())))
+    (kept,) = (weights >= ordered[last]).nonzero()
+    return ids[kept], weights[kept]
 
-    Also return the weight of the others, where top-p must count it. The best token's is 1.
-    """
-    if 0 < sampling.top_k < len(scores):
-        return np.flatnonzero(scores >= np.partition(scores, -sampling.top_k)[-sampling.top_k]), 0
-    if not sampling.min_p and sampling.top_p >= 1:
-        return None, 0
+
+def _draw_among(ids: Array, weights: Array, seed: int, position: int) -> int:
+    """Return what `draw` would if only these ids, which ascend, had any weight."""
+    totals = np.bincount(ids // DRAW_BLOCK, weights)
+    noise = exponentials(seed, position, DRAW_BLOCK + len(totals))
+    first = int((totals / noise[DRAW_BLOCK:]).argmax()) * DRAW_BLOCK
+    inside = slice(*ids.searchsorted((first, first + DRAW_BLOCK)))
+    return int(ids[inside][(weights[inside] / noise[ids[inside] - first]).argmax()])
+
+
+def _rough_weights(scores: Array, best: float, sampling: Sampling) -> Array:
+    """Return each token's weight, in the scores' own precision. The best token's is 1."""
     weights = scores - best
     if sampling.temperature != 1:
         weights /= sampling.temperature
-    np.exp(weights, out=weights)
-    if sampling.min_p:
-        return np.flatnonzero(weights >= sampling.min_p / 2), 0
-    total, mass = float(weights.sum()), sampling.top_p
-    floor = total * negligible_share(mass, len(scores))
-    # Most often a far higher floor leaves enough, with room to spare for rounding.
-    ids = np.flatnonzero(weights >= floor * _BOLDER)
-    if weights[ids].sum() < total * (mass + 1e-4):
-        ids = np.flatnonzero(weights >= floor)
-    weights[ids] = 0
-    return ids, float(weights.sum())
+    return np.exp(weights, out=weights)
+
+
+def _scaled(scores: Array, best: float, sampling: Sampling) -> Array:
+    values = np.subtract(scores, best, dtype=np.float64)
+    if sampling.temperature != 1:
+        values /= sampling.temperature
+    return values
