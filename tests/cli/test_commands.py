@@ -1,12 +1,13 @@
 import os
 import signal
 import socket
+import sys
 
 import pytest
 
 from tests.support.gateway import free_port, has_ended, run_cli, serving
 from tests.support.http import ADMIN_KEY, COMPLETIONS, wait_until
-from tests.support.parts import GPT2, SMOL, gguf, hub_model
+from tests.support.parts import GPT2, SMOL, gguf, hub_model, run
 from tests.support.references.weights import checkpoint_gguf
 
 
@@ -81,6 +82,12 @@ def test_an_admin_key_from_the_environment_shows_the_checkpoint_that_others_do_n
 )
 def test_a_mistake_gets_one_line_with_the_remedy(arguments, remedy):
     assert remedy in failure("serve", *arguments, "--port", 0)
+
+
+def test_a_batch_job_against_a_url_loads_none_of_the_server():
+    program = "import sys, tokenport.cli.commands, tokenport.batch.job; print(*sys.modules)"
+    modules = set(run(sys.executable, "-c", program).split())
+    assert "tokenport.cli.serve" in modules and not modules & {"fastapi", "tokenizers"}
 
 
 def test_a_port_in_use_is_found_before_any_load():

@@ -10,7 +10,7 @@ import yaml
 from typer.testing import CliRunner
 
 from tests.support.pages import FENCE, PAGES, blocks, commands, last_step_of
-from tokenport.cli import serve
+from tokenport.cli import launch
 from tokenport.cli.commands import app
 from tokenport.config.yaml_file import load_config
 from tokenport_adapters.registry import ENTRY_POINT_GROUP
@@ -97,7 +97,7 @@ def test_every_make_target_exists_and_every_way_to_serve_is_accepted(words, tmp_
     if words[0] == "make" and (words := last_step_of(words))[1] != "serve":
         return
     served = []
-    monkeypatch.setattr(serve, "launch", lambda config, *_: served.append(config))
+    monkeypatch.setattr(launch, "launch", lambda config, *_: served.append(config))
     monkeypatch.chdir(tmp_path)
     for name in (word for word in words if word.endswith(".yaml")):
         (tmp_path / name).write_text(REMOTE_MODEL)

@@ -8,11 +8,13 @@ import typer
 from tokenport.cli.error_exit import fail
 from tokenport.config.schema import ModelConfig
 from tokenport.config.yaml_file import ConfigFileError, load_config
-from tokenport.generation.default_conflicts import default_conflicts
 
 
 def check(file: Annotated[Path, typer.Argument(help="A config file, in YAML.")]) -> None:
     """Validate a config file. Nothing is downloaded or loaded."""
+    # Imported here, so that the other commands start no slower.
+    from tokenport.generation.default_conflicts import default_conflicts
+
     try:
         config = load_config(file, default_conflicts)
     except ConfigFileError as error:

@@ -1,10 +1,8 @@
 """Opens the ports of `tokenport serve`, and runs the gateway on them, in one process or several."""
 
 import logging
-import resource
 import socket
 import sys
-from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import ip_address
 from pathlib import Path
@@ -14,6 +12,7 @@ import uvloop
 
 from tokenport.app import build_app
 from tokenport.cli.error_exit import fail
+from tokenport.cli.process_setup import allow_many_connections
 from tokenport.config.schema import Config
 from tokenport.server import GatewayServer
 from tokenport.state import GatewayState
@@ -120,10 +119,3 @@ def _set_up_logs() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     for package in ("tokenport", "tokenport_adapters"):
         logging.getLogger(package).setLevel(logging.INFO)
-
-
-def allow_many_connections() -> None:
-    """Raise the limit on open files, which is often 1,024, since each stream takes two."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

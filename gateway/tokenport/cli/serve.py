@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from tokenport.cli.error_exit import fail
-from tokenport.cli.launch import launch
+from tokenport.cli.process_setup import frozen_imports
 from tokenport.config.checks import ConfigError, parse_config, with_admin_key
 from tokenport.config.yaml_file import ConfigFileError, load_config, parse_option
 from tokenport.workers.worker_checks import check_for_workers
@@ -88,6 +88,9 @@ def serve(
             check_for_workers(settings, workers, bool(trainer))
     except ConfigError as error:
         fail(error if config else error.message)
+    # Imported here, so that the other commands need neither the server's time nor its memory.
+    with frozen_imports():
+        from tokenport.cli.launch import launch
     launch(settings, config, admin_key, (host, port), trainer, workers)
 
 
