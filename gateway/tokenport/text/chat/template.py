@@ -9,12 +9,16 @@ import jinja2
 from jinja2 import meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenport.errors import ApiError, shorten
 from tokenport.text.budget import charge_budget
 
 Message = dict[str, Any]
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_POSITIONS = frozenset({"first", "last", "index", "index0"})
 
 
 class _GenerationTag(Extension):
@@ -51,6 +55,14 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Answer `message.role` and `loop.first` as Jinja would, but without its slow checks."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _LOOP_POSITIONS:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         # Templates written for llama.cpp keep queues in lists.
         is_queue = type(obj) is list and attr in ("append", "extend", "pop")

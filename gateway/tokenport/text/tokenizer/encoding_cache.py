@@ -36,7 +36,6 @@ class EncodingCache:
         ids: list[int] = []
         start, first = 0, list[int]()
         for cut in [*self._cuts(text), None]:
-            charge_budget()
             end, last = (cut[1], [cut[2]]) if cut else (len(text.string), [])
             piece = text.between(start, end)
             own = self._ids(piece, salt) if cut else self._tokenizer.encode(piece).ids
@@ -79,6 +78,7 @@ class EncodingCache:
         key = salt, piece
         if known := self._pieces.get(key):
             return known.tolist()
+        charge_budget()
         packed = array("I", ids := self._tokenizer.encode(piece).ids)
         self._pieces.put(key, packed, _size(key, packed))
         return ids
