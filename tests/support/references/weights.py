@@ -91,6 +91,10 @@ def random_model(architecture, **changes):
         # Biases start at zero, and would then hide padding that gets into a state.
         if name.endswith(".bias"):
             parameter.data.normal_(std=0.1)
+        # Gemma 4 leaves the scale of its attention to these. At 1, the softmax is so sharp that
+        # a plain float32 pass is itself over 1e-4 from a float64 one.
+        if architecture == "gemma4_text" and name.endswith("q_norm.weight"):
+            parameter.data.fill_(len(parameter) ** -0.5)
     return model
 
 
