@@ -142,6 +142,15 @@ def test_a_request_that_finds_its_server_restarted_waits_for_the_current_weights
     assert [each["weight_version"] for each in reply["choices"]] == ["1"] * choices
 
 
+def test_another_gateways_update_replaces_a_version_that_a_trainer_set_directly(tmp_path):
+    settings = {"admin_key": ADMIN_KEY, "state_dir": str(tmp_path)}
+    with scripted_gateway(**settings) as one, scripted_gateway(**settings) as other:
+        for step in (1, 2):
+            other.engine.info = replace(other.engine.info, weight_version="theirs")
+            assert results(update(one, step))
+            assert served(other)[1] == str(step)
+
+
 def test_one_that_catches_up_is_not_given_a_newer_commit_of_a_hub_source(gateway):
     async def download(source):
         return Files(f"/hub/models--org--model/snapshots/{head * 40}")
