@@ -3,7 +3,6 @@
 It runs outside the gateway's process because transformers imports torch.
 """
 
-import gc
 import json
 import os
 import sys
@@ -15,6 +14,7 @@ from typing import Any, get_args
 from PIL import Image
 
 from tokenport_adapters._common.child_process import Channel
+from tokenport_adapters._common.frozen_imports import frozen_imports
 from tokenport_adapters._common.media_processor import MediaProcessor
 from tokenport_adapters._common.media_questions import (
     Expansion,
@@ -44,13 +44,9 @@ def main() -> None:
 
 
 def _load(call: ProcessorCall) -> MediaProcessor:
-    # Collecting garbage is a third of the time that transformers takes to import its parts.
-    gc.disable()
-    try:
+    # transformers imports its parts only as the processor needs them.
+    with frozen_imports():
         return MediaProcessor(call.source, call.options, revision=call.revision)
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _answer(processor: MediaProcessor, question: MediaQuestion) -> object:

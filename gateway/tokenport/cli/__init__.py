@@ -2,7 +2,7 @@
 
 import gc
 
-from tokenport.cli.process_setup import frozen_imports
+from tokenport_adapters._common.frozen_imports import frozen_imports
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from tokenport.batch.settings import (
     parse_fields,
 )
 from tokenport.cli.error_exit import fail
-from tokenport.cli.process_setup import allow_many_connections
+from tokenport.cli.file_limit import allow_many_connections
 
 _SOME_ROWS_FAILED = 3
 

@@ -12,7 +12,7 @@ import uvloop
 
 from tokenport.app import build_app
 from tokenport.cli.error_exit import fail
-from tokenport.cli.process_setup import allow_many_connections
+from tokenport.cli.file_limit import allow_many_connections
 from tokenport.config.schema import Config
 from tokenport.server import GatewayServer
 from tokenport.state import GatewayState

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from tokenport.cli.error_exit import fail
-from tokenport.cli.process_setup import frozen_imports
 from tokenport.config.checks import ConfigError, parse_config, with_admin_key
 from tokenport.config.yaml_file import ConfigFileError, load_config, parse_option
 from tokenport.workers.worker_checks import check_for_workers
+from tokenport_adapters._common.frozen_imports import frozen_imports
 
 
 def serve(

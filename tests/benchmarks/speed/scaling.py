@@ -13,7 +13,7 @@ from tests.benchmarks.report import in_turns
 from tests.support.engines.servers import running, stand_in
 from tests.support.gateway import free_port
 from tests.support.http import CHAT, COMPLETIONS, LOGPROBS, user
-from tokenport.cli.process_setup import allow_many_connections
+from tokenport.cli.file_limit import allow_many_connections
 
 ROUNDS = 5
 MOST_GROWTH = 1.25

@@ -9,7 +9,7 @@ from tests.benchmarks import peers
 from tests.benchmarks.load import session_at
 from tests.support.engines.servers import stand_in
 from tests.support.http import CHAT, user
-from tokenport.cli.process_setup import allow_many_connections
+from tokenport.cli.file_limit import allow_many_connections
 
 STREAMS, OPENED_AT_ONCE, TOKENS, STEP = 10_000, 500, 12, 4.0
 OTHER_FILES = 60

@@ -14,6 +14,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from tokenport_adapters._common.child_process import Channel
+from tokenport_adapters._common.frozen_imports import frozen_imports
 from tokenport_adapters._common.grammar_matcher import GrammarVocabulary, VocabularyPieces
 from tokenport_adapters.errors import LoadError
 from tokenport_adapters.local.drafts.draft_loader import load_speculator
@@ -85,17 +86,9 @@ def _cause(error: Exception) -> str:
 
 @cache
 def _import_loader(path: str) -> Loader:
-    """Import the loader with garbage collection off.
-
-    Collection takes a third of the time that torch needs to import, and finds nothing.
-    """
-    gc.disable()
-    try:
+    with frozen_imports():
         loader: Loader = pkgutil.resolve_name(path)
         return loader
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 class Worker:

@@ -226,7 +226,8 @@ class Replica:
 
     async def refresh_weight_version(self) -> None:
         """Ask a shared server now, since the last health check may be older than an update."""
-        if isinstance(self.engine, KeepsWeightVersion) and not (self.engine.local or self.closed):
+        if self.shares_weight_version and not self.closed:
+            assert isinstance(self.engine, KeepsWeightVersion)
             await self.engine.refresh_weight_version()
 
     @property
